@@ -1,0 +1,30 @@
+"""Arguments and environments as text that turns back into the very same bytes, whatever the locale."""
+
+import os
+
+
+def to_text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def environment_bytes(environ: "dict[str, str]") -> "dict[bytes, bytes]":
+    return {to_bytes(name): to_bytes(value) for name, value in environ.items()}
+
+
+def parse_environment(block: bytes) -> "dict[str, str]":
+    """Read the NUL-separated form of /proc and `env -0`."""
+    entries = (to_text(entry).partition("=") for entry in block.split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+def node_environment() -> "dict[str, str]":
+    """The environment that this process was given, without the LC_CTYPE that Python adds in the C locale."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            return parse_environment(file.read())
+    except OSError:
+        return {to_text(name): to_text(value) for name, value in os.environb.items()}

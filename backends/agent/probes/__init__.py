@@ -1,0 +1,1 @@
+"""Read a node's hardware and report facts, never verdicts."""

@@ -1,0 +1,1 @@
+"""The one facade that every screen and command is a client of."""

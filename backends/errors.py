@@ -1,0 +1,31 @@
+"""Errors that are fit to show a user: what went wrong, where, and what to do next."""
+
+from __future__ import annotations
+
+
+class ClusterConsoleError(Exception):
+    """The work could not be done."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, advice: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.advice}" if self.advice else self.message
+
+
+class InputError(ClusterConsoleError):
+    """The user's flags or files are wrong."""
+
+    exit_code = 2
+
+    def __init__(
+        self, message: str, advice: str | None = None, *, source: str | None = None, line: int | None = None
+    ) -> None:
+        place = ", ".join(part for part in (source, f"line {line}" if line else None) if part)
+        super().__init__(f"{place}: {message}" if place else message, advice)
+        self.source = source
+        self.line = line

@@ -1,0 +1,55 @@
+"""What a check says about a node."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from clusterconsole.backends.facts import NodeFacts
+from clusterconsole.backends.records import TextEnum
+
+
+class CheckStatus(TextEnum):
+    PASS = "pass"
+    WARN = "warn"
+    FAIL = "fail"
+    UNKNOWN = "unknown"
+    SKIPPED = "skipped"
+
+
+class NodeStatus(TextEnum):
+    UNREACHABLE = "unreachable"
+    FAIL = "fail"
+    UNKNOWN = "unknown"
+    WARN = "warn"
+    PASS = "pass"
+
+
+@dataclass(frozen=True, slots=True)
+class CheckResult:
+    id: str
+    status: CheckStatus
+    summary: str
+    expected: str | None = None
+    found: str | None = None
+    # Where it was read.
+    source: str | None = None
+    advice: str | None = None
+    # The indices of the GPUs at fault, where the fault is theirs alone.
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class NodeHealth:
+    name: str
+    status: NodeStatus
+    checks: tuple[CheckResult, ...] = ()
+    facts: NodeFacts | None = None
+    # Why there are no facts, and what to do about it.
+    error: str | None = None
+    advice: str | None = None
+    checked_at: float = 0.0
+
+
+# Reads the named nodes afresh and judges them.
+Survey = Callable[[Sequence[str]], Awaitable[Mapping[str, NodeHealth]]]

@@ -1,0 +1,1 @@
+"""Which nodes: hostfiles, schedulers' lists, filters and exclusions."""

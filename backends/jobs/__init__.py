@@ -1,0 +1,1 @@
+"""Start, follow, stop, explain and restart jobs."""

@@ -1,0 +1,1 @@
+"""Turn what the user asked for into an exact, checked plan."""

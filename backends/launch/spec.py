@@ -1,0 +1,65 @@
+"""What the user asked for, before any node has been seen."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from clusterconsole.backends.records import TextEnum
+
+
+class Mode(TextEnum):
+    RANKS = "ranks"
+    TORCHRUN = "torchrun"
+    NODE = "node"
+
+
+class EnvAction(TextEnum):
+    SET = "set"
+    PREPEND = "prepend"
+    APPEND = "append"
+    UNSET = "unset"
+
+
+@dataclass(frozen=True, slots=True)
+class EnvEdit:
+    name: str
+    action: EnvAction
+    value: str
+    # Fit to show: "your shell", "./.deepspeed_env line 3", "--env".
+    origin: str
+    # Whether `$VAR` and a leading `~` expand from the node's environment.
+    expand: bool = False
+    # A node set; None means every node.
+    nodes: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchSpec:
+    """Self-contained: files and the shell are already read into `env`, so a relaunch needs nothing else.
+
+    It is stored whole in each node's plan file, so a field may be added, with a default, but never renamed.
+    """
+
+    # The script, module or program, then its arguments.
+    command: tuple[str, ...]
+    cwd: str
+    python: str
+    module: bool = False
+    name: str | None = None
+    mode: Mode = Mode.RANKS
+    venv_script: str | None = None
+    # Lowest layer first.
+    env: tuple[EnvEdit, ...] = ()
+    # The slots chosen for a node in the console; they replace that node's own.
+    devices: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    vendor: str | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    log_dir: str | None = None
+    ignore: tuple[str, ...] = ()
+    stop_grace_s: float = 30.0
+    hang_timeout_s: float | None = None
+    max_restarts: int = 0
+    hook: bool = True
+    on_fail: str | None = None

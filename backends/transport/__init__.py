@@ -1,0 +1,1 @@
+"""Reach nodes and talk to their agents."""

@@ -1,0 +1,63 @@
+"""Where a node is, how the user wants it reached, and why it could not be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.records import TextEnum
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    host: str
+    user: str | None = None
+    port: int | None = None
+    python: str | None = None
+    wrapper: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TransportOptions:
+    """Stored with each job, so that later commands reach its nodes the same way. It holds no secret."""
+
+    ssh_config: str | None = None
+    ssh_options: tuple[str, ...] = ()
+    user: str | None = None
+    port: int | None = None
+    transport: str = "auto"
+    connect_timeout_s: float | None = None
+    # The values of PDSH_SSH_ARGS and PDSH_SSH_ARGS_APPEND.
+    pdsh_args: str | None = None
+    pdsh_args_append: str | None = None
+
+
+class Step(TextEnum):
+    """The steps of reaching a node, in order."""
+
+    CONFIG = "config"
+    NAME = "name"
+    ROUTE = "route"
+    HOST_KEY = "host key"
+    LOGIN = "login"
+    PYTHON = "python"
+    AGENT = "agent"
+    CONNECTION = "connection"
+
+
+class NodeError(ClusterConsoleError):
+    """A request to one node failed. `reason` is the message without the node's name."""
+
+    def __init__(self, node: str, reason: str, advice: str | None = None) -> None:
+        super().__init__(f"{node}: {reason}", advice)
+        self.node = node
+        self.reason = reason
+
+
+class NodeDown(NodeError):
+    """The node cannot be reached. That says nothing about the jobs on it."""
+
+    def __init__(self, node: str, step: Step, reason: str, advice: str | None = None) -> None:
+        super().__init__(node, reason, advice)
+        self.step = step

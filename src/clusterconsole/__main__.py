@@ -1,0 +1,3 @@
+from clusterconsole.console.cli import main
+
+main()

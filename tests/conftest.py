@@ -1,0 +1,66 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cli import Cli
+from tests.support.lab import Lab
+from tests.support.tools import need_program
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000, derandomize=False)
+settings.load_profile("quick")
+
+_OUTSIDE_INFLUENCES = ("SLURM_", "PBS_", "PDSH_", "NCCL_", "SSH_", "WCOLL", "DS_ENV_FILE", "CLUSTERCONSOLE_HOSTFILE")
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    """No test sees or changes the settings and state of the person who runs it."""
+    home = tmp_path_factory.mktemp("home")
+    for name in list(os.environ):
+        if name.startswith(_OUTSIDE_INFLUENCES) or name.endswith("_VISIBLE_DEVICES"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(home))
+    for kind in ("CONFIG", "STATE", "CACHE"):
+        monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind.lower()))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    return home
+
+
+@pytest.fixture
+def cli(tmp_path):
+    runner = Cli(tmp_path)
+    yield runner
+    runner.close()
+
+
+@pytest.fixture
+def make_lab():
+    """Start real OpenSSH nodes: `make_lab(2, node_env=...)`."""
+    need_program("sshd")
+    labs = []
+    # pytest's own folders can hold characters that pdsh would split at.
+    with tempfile.TemporaryDirectory(prefix="lab", ignore_cleanup_errors=True) as folder:
+
+        def make(count, **options):
+            labs.append(Lab(Path(folder) / str(len(labs)), count, **options).start())
+            return labs[-1]
+
+        yield make
+        for lab in labs:
+            lab.stop()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CLUSTERCONSOLE_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"CLUSTERCONSOLE_NO_SKIPS is set, and this test skipped: {report.longrepr}"
+    return report

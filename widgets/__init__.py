@@ -1,0 +1,1 @@
+"""Widgets take values and post messages. They do no I/O."""
