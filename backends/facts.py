@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from clusterconsole.backends.records import decode
+from clusterconsole.backends.records import MalformedRecord
+
+_MAX_NUMBER = 2**64
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,12 +19,15 @@ class GpuProcess:
     memory_bytes: int | None = None
     # The id of our job that it belongs to: CLUSTERCONSOLE_JOB_ID in its environment.
     job: str | None = None
+    # Whatever started it has gone.
+    orphaned: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
     # In PCI order.
     index: int
+    # "nvidia", "amd" or "gaudi".
     vendor: str
     name: str | None = None
     uuid: str | None = None
@@ -44,7 +51,36 @@ class Gpu:
     module_id: int | None = None
     mig_enabled: bool | None = None
     mig_uuids: tuple[str, ...] = ()
+    # Compute processes only.
     processes: tuple[GpuProcess, ...] | None = None
+    # Seen at work by this agent in the last few minutes.
+    recently_busy: bool | None = None
+    vbios: str | None = None
+    # How many devices an AMD GPU is split into.
+    partitions: int | None = None
+    slowdown_temperature_c: float | None = None
+    # The active ones, as nvidia-smi names them: "sw_power_cap", "hw_slowdown".
+    clock_reasons: tuple[str, ...] | None = None
+    # Aggregate counts last for the GPU's life.
+    ecc_uncorrected_aggregate: int | None = None
+    ecc_corrected_dram: int | None = None
+    ecc_corrected_sram: int | None = None
+    sram_threshold_exceeded: bool | None = None
+    # Of memory rows, or of pages on GPUs older than Ampere.
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    remapped_uncorrectable: int | None = None
+    retired_pages: int | None = None
+    # What the driver asks for, such as "Reset". None if nothing.
+    recovery_action: str | None = None
+    inforom_corrupt: bool | None = None
+    # "Completed", "In Progress" or "Not Started"; "Success" or an error; flags such as "route_unhealthy".
+    fabric_state: str | None = None
+    fabric_status: str | None = None
+    fabric_faults: tuple[str, ...] = ()
+    xgmi_errors: int | None = None
+    # Fields that are None because reading failed, and not because this GPU lacks them.
+    unreadable: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +95,18 @@ class IbPort:
     link_layer: str | None = None
     numa_node: int | None = None
     pci_address: str | None = None
+    model: str | None = None
+    firmware: str | None = None
+    # The error counters that are not zero. None if no counter could be read.
+    errors: Mapping[str, int] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.port}"
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +119,51 @@ class KernelEvent:
     code: int | None = None
     pci_address: str | None = None
     pid: int | None = None
+    # The interface or adapter of a "link" event.
+    device: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PciDevice:
+    address: str
+    # "nvidia", "amd" or "gaudi" for a GPU; else "nvswitch", "infiniband", "ethernet" or "nvme".
+    kind: str
+    driver: str | None = None
+    numa_node: int | None = None
+    width: int | None = None
+    width_max: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    name: str
+    physical: bool = False
+    # Read for physical interfaces only.
+    up: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    path: str
+    type: str
+    read_only: bool = False
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    free_inodes: int | None = None
+    # Why it does not answer.
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CommandOutcome:
+    """Of one of the user's own checks."""
+
+    id: str
+    # None if it passed its deadline.
+    exit_code: int | None = None
+    output: str = ""
+    # Whether its output held the text that the check expects.
+    matched: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +178,39 @@ class NodeFacts:
     # Why the node's GPUs could not be listed. A node that simply has none has no error.
     gpu_error: str | None = None
     ib: tuple[IbPort, ...] = ()
+    # Since the last boot, oldest first. None if no log could be read.
     kernel_events: tuple[KernelEvent, ...] | None = None
+    log_source: str | None = None
+    # "NVML", "nvidia-smi -q -x", "hl-smi" or a sysfs path. None where there is no GPU software.
+    gpu_source: str | None = None
+    gpu_hung: bool = False
+    # What the driver or its tool reports as broken, whether or not the GPUs could be listed.
+    gpu_driver_fault: str | None = None
+    # The driver's tools are installed, on a machine that has no such GPU.
+    gpu_driver_unused: bool = False
+    # Why the ports could not be listed.
+    ib_error: str | None = None
+    # Looked for only where there are NVSwitches.
+    fabric_manager_running: bool | None = None
+    # In a container or a scheduler's job, which may hide devices and processes.
+    confined: bool = False
+    kernel: str | None = None
+    machine_model: str | None = None
+    cpu_model: str | None = None
+    cpu_sockets: int | None = None
+    cpu_cores: int | None = None
+    cpu_threads: int | None = None
+    memory_total_bytes: int | None = None
+    swap_total_bytes: int | None = None
+    # -1 for no limit.
+    memlock_bytes: int | None = None
+    oom_kills_since_boot: int | None = None
+    pci: tuple[PciDevice, ...] | None = None
+    interfaces: tuple[Interface, ...] | None = None
+    mounts: tuple[Mount, ...] | None = None
+    commands: tuple[CommandOutcome, ...] = ()
+    # How long reading took, from `at` on.
+    took_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,5 +245,28 @@ class Sample:
     ib: tuple[IbSample, ...] = ()
 
 
-def decode_sample(event: object) -> Sample:
-    return decode(Sample, event)
+def decode_sample(event: Any) -> Sample:
+    """A thousand arrive each second, so an event is rows of whole numbers in the order of the fields above."""
+    try:
+        host, gpu_rows, ib_rows = event
+        cpu_pct, memory_used, memory_total = _numbers(host)
+        gpus = [
+            GpuSample(index, busy, used, temperature, power, bool(lost))
+            for index, (busy, used, temperature, power, lost) in enumerate(map(_numbers, gpu_rows))
+        ]
+        ports = []
+        for device, row in ib_rows:
+            port, active, received, sent, errors = _numbers(row)
+            ports.append(
+                IbSample(str(device), int(port), active if active is None else active > 0, received, sent, errors)
+            )
+    except (TypeError, ValueError) as error:
+        raise MalformedRecord(f"malformed Sample: {error}") from error
+    return Sample(cpu_pct, memory_used, memory_total, tuple(gpus), tuple(ports))
+
+
+def _numbers(row: Any) -> Any:
+    for value in row:
+        if value is not None and not (type(value) is int and -_MAX_NUMBER < value < _MAX_NUMBER):
+            raise TypeError(f"expected a whole number, found {type(value).__name__}")
+    return row

@@ -37,6 +37,8 @@ class CheckResult:
     advice: str | None = None
     # The indices of the GPUs at fault, where the fault is theirs alone.
     gpus: tuple[int, ...] = ()
+    # Skipped for want of a program, and not because it does not apply: `check --strict` fails on that.
+    missing_program: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,10 @@ class NodeHealth:
     error: str | None = None
     advice: str | None = None
     checked_at: float = 0.0
+
+    @property
+    def failed(self) -> tuple[CheckResult, ...]:
+        return tuple(check for check in self.checks if check.status is CheckStatus.FAIL)
 
 
 # Reads the named nodes afresh and judges them.

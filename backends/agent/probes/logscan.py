@@ -1,0 +1,91 @@
+"""Find lines in large logs cheaply: a file is read once, and later only what was added to it."""
+
+import collections
+import os
+import stat
+from typing import Iterator, Sequence
+
+MAX_SCANNED_BYTES = 32 * 1024 * 1024
+MAX_LINES = 10_000
+MAX_LINE_BYTES = 1024
+
+_CHUNK_BYTES = 256 * 1024
+_MARK_BYTES = 256
+_KMSG_RECORD_BYTES = 8192
+
+
+class _Place:
+    """How far a file has been read. `mark`, the bytes just before there, shows whether it is still the same file."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+        self.mark = b""
+        self.lines: "collections.deque[str]" = collections.deque(maxlen=MAX_LINES)
+
+
+class LogScanner:
+    def __init__(self) -> None:
+        self._places: "dict[tuple[str, tuple[str, ...]], _Place]" = {}
+
+    def scan(self, path: str, needles: "Sequence[str]") -> "list[str] | None":
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return None
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                ring = b"".join(_kmsg_records(descriptor))
+                # A sandbox may put /dev/null here; a real ring is never empty.
+                return _matching(ring, needles)[-MAX_LINES:] if ring else None
+            key = (path, tuple(needles))
+            place = self._places.get(key)
+            if not place or os.pread(descriptor, len(place.mark), place.offset - len(place.mark)) != place.mark:
+                place = self._places[key] = _Place(max(0, status.st_size - MAX_SCANNED_BYTES))
+            return _read_on(descriptor, place, needles)
+        except OSError:
+            return None
+        finally:
+            os.close(descriptor)
+
+
+def _read_on(descriptor: int, place: _Place, needles: "Sequence[str]") -> "list[str]":
+    while True:
+        chunk = os.pread(descriptor, _CHUNK_BYTES, place.offset)
+        end = chunk.rfind(b"\n") + 1
+        if not end and len(chunk) < _CHUNK_BYTES:
+            # The last line may be unfinished, so it is read again next time.
+            return list(place.lines) + _matching(chunk, needles)
+        chunk = chunk[: end or None]
+        place.lines.extend(_matching(chunk, needles))
+        place.offset += len(chunk)
+        place.mark = chunk[-_MARK_BYTES:]
+
+
+def _kmsg_records(descriptor: int) -> "Iterator[bytes]":
+    size = 0
+    while size < MAX_SCANNED_BYTES:
+        try:
+            record = os.read(descriptor, _KMSG_RECORD_BYTES)
+        except BlockingIOError:
+            return
+        except BrokenPipeError:
+            # The ring overwrote the record that was next; reading goes on at the oldest one left.
+            continue
+        if not record:
+            return
+        size += len(record)
+        yield record
+
+
+def _matching(data: bytes, needles: "Sequence[str]") -> "list[str]":
+    # `find` is some twenty times faster here than a regular expression with alternatives.
+    spans = set()
+    for needle in (text.encode() for text in needles):
+        at = data.find(needle)
+        while at >= 0:
+            end = data.find(b"\n", at)
+            end = len(data) if end < 0 else end
+            spans.add((data.rfind(b"\n", 0, at) + 1, end))
+            at = data.find(needle, end)
+    return [data[start : min(end, start + MAX_LINE_BYTES)].decode("utf-8", "replace") for start, end in sorted(spans)]

@@ -1,0 +1,100 @@
+"""The one seam between the probes and the machine: files, commands, NVML and the clock.
+
+Simulated hardware overrides the public methods. Every path is the node's own, such as "/proc/meminfo".
+"""
+
+import os
+import shutil
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+
+from .probes.logscan import LogScanner
+from .probes.nvml_client import NvmlClient
+from .probes.programs import Programs, Ran
+
+if TYPE_CHECKING:
+    from .serve import Agent
+
+MAX_FILE_BYTES = 4 * 1024 * 1024
+
+# A login without a shell profile often has a short PATH.
+_TOOL_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
+
+
+class Space(NamedTuple):
+    total_bytes: int
+    free_bytes: int
+    # None on file systems that have no fixed number of inodes.
+    free_inodes: "int | None" = None
+
+
+class System:
+    def __init__(self, agent: "Agent") -> None:
+        self.environ = agent.environ
+        self.root = agent.environ.get("CLUSTERCONSOLE_ROOT", "").rstrip("/")
+        self._programs = Programs(agent.environ)
+        self._nvml = NvmlClient(agent)
+        self._logs = LogScanner()
+
+    def read(self, path: str) -> "str | None":
+        """The file's text without surrounding space, or None if it cannot be read."""
+        # Unbuffered, at a third of the cost of `open`: telemetry reads dozens of files a second.
+        try:
+            descriptor = os.open(self.root + path, os.O_RDONLY)
+        except OSError:
+            return None
+        data = b""
+        try:
+            while len(data) < MAX_FILE_BYTES:
+                chunk = os.read(descriptor, 65536)
+                if not chunk:
+                    break
+                data += chunk
+        except OSError:
+            return None
+        finally:
+            os.close(descriptor)
+        return data.decode("utf-8", "replace").strip()
+
+    def listdir(self, path: str) -> "list[str] | None":
+        try:
+            return sorted(os.listdir(self.root + path))
+        except OSError:
+            return None
+
+    def link(self, path: str) -> "str | None":
+        """The last name of what a symbolic link points to."""
+        try:
+            return os.path.basename(os.readlink(self.root + path))
+        except OSError:
+            return None
+
+    def space(self, mount_point: str) -> Space:
+        """Raises OSError on a stale mount, and never returns on a hung one."""
+        stats = os.statvfs(self.root + mount_point)
+        inodes = stats.f_favail if stats.f_files else None
+        return Space(stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize, inodes)
+
+    def scan_log(self, path: str, needles: "Sequence[str]") -> "list[str] | None":
+        """The lines of a log file or of /dev/kmsg that hold any of `needles`, or None if it cannot be read."""
+        return self._logs.scan(self.root + path, needles)
+
+    def run(self, argv: "Sequence[str]", deadline_s: float) -> "Ran | None":
+        """None if the program is not installed."""
+        program = shutil.which(argv[0], path=":".join(filter(None, [self.environ.get("PATH"), *_TOOL_FOLDERS])))
+        return self._programs.run([program, *argv[1:]], deadline_s) if program else None
+
+    def nvml(self, full: bool, release: bool, deadline_s: float) -> "dict[str, Any] | None":
+        """Ask NVML, or give None where the library is not installed.
+
+        The answer is {"driver_version", "gpus": [the fields of `facts.Gpu`]}, {"error": text, "code": NVML's} or
+        {"hung": True}. Unless `full`, only the fields of `facts.GpuSample` and "error" are needed.
+        """
+        return self._nvml.ask(full, release, deadline_s)
+
+    def now(self) -> float:
+        return time.time()
+
+    def close(self) -> None:
+        self._nvml.close()
+        self._programs.close()
