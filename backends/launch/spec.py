@@ -32,6 +32,22 @@ class EnvEdit:
     expand: bool = False
     # A node set; None means every node.
     nodes: str | None = None
+    # Found in the shell or a .deepspeed_env and not asked for, so a job file or a command line need not repeat it.
+    ambient: bool = False
+    # Why it is only shown and never applied.
+    dropped: str | None = None
+    # Set for a scheduler's device mask: the one machine that it describes.
+    scheduler_host: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeOverride:
+    """What differs on the nodes of one node set."""
+
+    nodes: str
+    python: str | None = None
+    venv_script: str | None = None
+    vendor: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +79,23 @@ class LaunchSpec:
     max_restarts: int = 0
     hook: bool = True
     on_fail: str | None = None
+    # Nobody chose `python`, so one that `venv_script` puts on the PATH takes its place.
+    python_is_default: bool = False
+    # Later ones win.
+    overrides: tuple[NodeOverride, ...] = ()
+    # The patterns that chose shell variables beyond the usual prefixes. Their values are in `env`.
+    forward_env: tuple[str, ...] = ()
+    bind_cores: bool = False
+    # None means one CPU of each physical core that the job may use.
+    core_list: tuple[int, ...] | None = None
+    # DeepSpeed's habits: any script runs under Python, port 29500 if it is free, its log names and its variables.
+    deepspeed: bool = False
+    no_python: bool = False
+    local_rank_argument: bool = False
+
+    @property
+    def runs_python(self) -> bool:
+        return self.module or (not self.no_python and (self.deepspeed or self.command[0].endswith(".py")))
+
+    def ignores(self, check: str) -> bool:
+        return check in self.ignore

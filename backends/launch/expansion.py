@@ -1,0 +1,54 @@
+"""`$VAR`, `${VAR}`, `${VAR:-default}`, `${VAR:+text}` and a leading `~`, without a shell."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+# As in a shell, backslashes before `$` pair up and an odd one makes it literal. Any other backslash is just text.
+_REFERENCE = re.compile(
+    rf"(?<!\\)(?P<pairs>(?:\\\\)*)(?:(?P<escaped>\\\$)|\$(?:(?P<dollars>\$)|(?P<bare>{NAME})"
+    rf"|\{{(?P<braced>{NAME})(?:(?P<operator>:?[-+])(?P<word>(?:[^{{}}]|\{{{NAME}\}})*))?\}}|(?P<bad>[({{])))"
+)
+
+
+def check_template(text: str) -> None:
+    """Raises ValueError for what only a shell could expand."""
+    for match in _REFERENCE.finditer(text):
+        if match["bad"] == "(":
+            raise ValueError("command substitution is not run")
+        if match["bad"]:
+            raise ValueError("this form of ${...} is not supported")
+        check_template(match["word"] or "")
+    if re.search(r"(?<!\\)`.*`", text):
+        raise ValueError("command substitution is not run")
+
+
+def is_reference(text: str) -> bool:
+    """Whether it only names another variable, and so holds nothing of its own."""
+    return re.fullmatch(rf"\${NAME}|\$\{{{NAME}\}}", text) is not None
+
+
+def expand(text: str, lookup: Callable[[str, bool], str | None]) -> str:
+    """`lookup(name, needed)` gives a value. It is not needed where the text says what to do without it."""
+
+    def replace(match: re.Match[str]) -> str:
+        backslashes = "\\" * (len(match["pairs"]) // 2)
+        if match["escaped"]:
+            return backslashes + "$"
+        if not (name := match["bare"] or match["braced"]):
+            return match[0]
+        operator = match["operator"]
+        value = lookup(name, not operator)
+        if not operator:
+            return backslashes + (value or "")
+        is_set = bool(value) if operator.startswith(":") else value is not None
+        if operator.endswith("-"):
+            return backslashes + ((value or "") if is_set else expand(match["word"], lookup))
+        return backslashes + (expand(match["word"], lookup) if is_set else "")
+
+    if (text == "~" or text.startswith("~/")) and (home := lookup("HOME", True)):
+        return home + _REFERENCE.sub(replace, text[1:])
+    return _REFERENCE.sub(replace, text)
