@@ -1,0 +1,113 @@
+"""What may name a node, and when two names mean the same one.
+
+Every host and user passes through here. Neither can start with `-` or hold anything that a shell, ssh or a path reads.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.hosts.host import MAX_SLOTS, Host
+
+MAX_ENTRY_LENGTH = 330
+MAX_PORT = 65_535
+
+_HOST = re.compile(r"(?![0-9]+$)\w[\w.+-]{0,252}", re.ASCII)
+_USER = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+_IPV6 = re.compile(r"[0-9A-Fa-f:.]{2,45}(?:%\w[\w.-]{0,15})?", re.ASCII)
+_NUMBERED = re.compile(r"(?:\[([^\[\]]*:[^\[\]]*)\]|([^:]*))(?::([0-9]{1,9}))?")
+_SLOT_RANGE = re.compile(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*")
+
+
+class Address(NamedTuple):
+    user: str | None
+    host: str
+    # What follows a colon. Its context says whether it is a port or a count.
+    number: int | None
+
+
+def quoted(text: str) -> str:
+    """The user's text for a message: short, and with invisible characters spelt out."""
+    return repr(text if len(text) <= 70 else f"{text[:70]}...")
+
+
+def parse_address(text: str) -> Address:
+    """Read `[user@]host[:number]`. An IPv6 address needs brackets only before a number."""
+    user, at, rest = text.rpartition("@")
+    if at and not _USER.fullmatch(user):
+        raise InputError(f"{quoted(user)} in {quoted(text)} is not a user name", "Write user@host.")
+    host, number = rest, None
+    if match := _NUMBERED.fullmatch(rest):
+        host, number = match[1] or match[2], int(match[3]) if match[3] else None
+    if not _HOST.fullmatch(host) and not _is_ipv6(host):
+        advice = "A host is an IP address, or a name of letters, digits, `.`, `_` and `-` that does not start with `-`."
+        raise InputError(f"{quoted(text)} is not a host name", advice)
+    return Address(user or None, host, number)
+
+
+def with_port(host: str, port: int | None) -> str:
+    if port is None:
+        return host
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_slots(text: str) -> frozenset[int]:
+    """Read a list such as `0,2,4-7`."""
+    slots: set[int] = set()
+    for part in set(text.split(",")):
+        match = _SLOT_RANGE.fullmatch(part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f"{quoted(text)} is not a list of GPUs", "Write numbers and ranges, such as 0,2,4-7.")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last >= MAX_SLOTS:
+            raise InputError(f"slot {last} is over the limit of {MAX_SLOTS:,} slots a node")
+        slots.update(range(first, last + 1))
+    return frozenset(slots)
+
+
+def canonical(host: str) -> str:
+    """One spelling for a host, found without DNS."""
+    return str(ipaddress.IPv6Address(host)) if ":" in host else host.lower().removesuffix(".")
+
+
+class HostIndex:
+    """Finds the hosts that a name from elsewhere means, as exclusions and schedulers spell nodes their own way.
+
+    Case and user do not matter, a short name means its dotted forms and the reverse, and no port means every port.
+    """
+
+    def __init__(self, hosts: Iterable[Host]) -> None:
+        self._by_label: dict[str, list[Host]] = defaultdict(list)
+        for host in hosts:
+            self._by_label[_first_label(canonical(host.host))].append(host)
+
+    def find(self, name: str) -> list[Host]:
+        try:
+            _, wanted, port = parse_address(name)
+        except InputError:
+            return []
+        wanted = canonical(wanted)
+        label = _first_label(wanted)
+        return [
+            host
+            for host in self._by_label.get(label, ())
+            if (wanted == label or canonical(host.host) in (wanted, label)) and port in (None, host.port or 22)
+        ]
+
+
+def _first_label(host: str) -> str:
+    label = host.partition(".")[0]
+    return host if label.isdigit() or ":" in host else label
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        ipaddress.IPv6Address(text)
+    except ValueError:
+        return False
+    return bool(_IPV6.fullmatch(text))
