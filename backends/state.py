@@ -1,0 +1,204 @@
+"""Immutable snapshots of the nodes and the fleet, which may be read from any thread."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from clusterconsole.backends.facts import NodeFacts, Sample
+from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
+from clusterconsole.backends.hosts.host import Exclusion
+from clusterconsole.backends.jobs.status import JobState
+from clusterconsole.backends.records import TextEnum
+
+HISTORY_S = 60
+# In a `Moment`, for a value that could not be read.
+NO_READING = 255
+
+
+class Condition(TextEnum):
+    """The one word for a node, worst first."""
+
+    FAIL = "fail"
+    DOWN = "down"
+    UNKNOWN = "unknown"
+    WARN = "warn"
+    EXCLUDED = "excluded"
+    CONNECTING = "connecting"
+    OK = "ok"
+
+
+SEVERITY = {condition: rank for rank, condition in enumerate(Condition)}
+
+_CONDITIONS = {
+    NodeStatus.UNREACHABLE: Condition.DOWN,
+    NodeStatus.FAIL: Condition.FAIL,
+    NodeStatus.UNKNOWN: Condition.UNKNOWN,
+    NodeStatus.WARN: Condition.WARN,
+    NodeStatus.PASS: Condition.OK,
+}
+_CHECK_ORDER = (CheckStatus.FAIL, CheckStatus.WARN, CheckStatus.UNKNOWN, CheckStatus.PASS, CheckStatus.SKIPPED)
+
+
+class Moment(NamedTuple):
+    """One second of history, as a percentage for each GPU and port. Bytes keep a large fleet's history small."""
+
+    gpus: bytes = b""
+    ports: bytes = b""
+
+
+class Load(NamedTuple):
+    """A node's sample in a few numbers."""
+
+    utilization_pct: float | None = None
+    memory_pct: float | None = None
+    temperature_c: float | None = None
+    ib_bytes_per_s: float | None = None
+    # Of the ports' line rate.
+    ib_pct: float | None = None
+
+
+class Reading(NamedTuple):
+    sample: Sample
+    load: Load
+    at: float
+    # When the next sample is overdue.
+    stale_at: float
+    history: tuple[Moment, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class JobBrief:
+    id: str
+    name: str
+    state: JobState
+    nodes: tuple[str, ...]
+    created_at: float
+    ended_at: float | None = None
+    cause: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeState:
+    name: str
+    # The last that was seen. It is kept while the node is down.
+    health: NodeHealth | None = None
+    # Why it cannot be reached now.
+    error: str | None = None
+    advice: str | None = None
+    retry_at: float | None = None
+    exclusions: tuple[Exclusion, ...] = ()
+    # The jobs that have not ended there.
+    jobs: tuple[JobBrief, ...] = ()
+    # When each present problem was first seen, by check id; under "" for being down.
+    since: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def facts(self) -> NodeFacts | None:
+        return self.health.facts if self.health else None
+
+    @property
+    def exclusion(self) -> Exclusion | None:
+        """That of the whole node."""
+        return next((entry for entry in self.exclusions if entry.gpu_uuid is None and entry.gpu_index is None), None)
+
+    @property
+    def health_condition(self) -> Condition:
+        if self.error:
+            return Condition.DOWN
+        return _CONDITIONS[self.health.status] if self.health else Condition.CONNECTING
+
+    @property
+    def condition(self) -> Condition:
+        return Condition.EXCLUDED if self.exclusions and self.exclusion else self.health_condition
+
+    @property
+    def checks(self) -> list[CheckResult]:
+        """Worst first."""
+        return sorted(self.health.checks if self.health else (), key=lambda check: _CHECK_ORDER.index(check.status))
+
+    @property
+    def problems(self) -> list[CheckResult]:
+        return [check for check in self.checks if check.status in (CheckStatus.FAIL, CheckStatus.WARN)]
+
+    def gpu_exclusion(self, index: int) -> Exclusion | None:
+        uuid = next((gpu.uuid for gpu in self.facts.gpus if gpu.index == index), None) if self.facts else None
+        for entry in self.exclusions:
+            if entry.gpu_uuid == uuid if entry.gpu_uuid and uuid else entry.gpu_index == index:
+                return entry
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class FleetState:
+    """Telemetry is kept apart from `nodes`, which stays the same object until a node's state changes."""
+
+    # In the hostfile's order.
+    nodes: Mapping[str, NodeState] = field(default_factory=dict)
+    readings: Mapping[str, Reading] = field(default_factory=dict)
+    counts: Mapping[Condition, int] = field(default_factory=Counter)
+    jobs: tuple[JobBrief, ...] = ()
+    # The whole fleet's load, a second apart, with the newest last.
+    history: tuple[Load, ...] = ()
+    at: float = 0.0
+    source: str = ""
+    simulated: bool = False
+    # What cannot be read at present, apart from the nodes: the exclusions file, say.
+    troubles: tuple[str, ...] = ()
+
+    def live(self, name: str) -> Reading | None:
+        """The node's reading, unless it is stale."""
+        reading = self.readings.get(name)
+        return reading if reading and reading.stale_at > self.at and not self.nodes[name].error else None
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def next_reading(
+    last: Reading | None, sample: Sample, facts: NodeFacts | None, at: float, stale_after_s: float
+) -> Reading:
+    capacity = {gpu.index: gpu.memory_total_bytes for gpu in facts.gpus} if facts else {}
+    rates_gbps = {(port.device, port.port): port.rate_gbps for port in facts.ib} if facts else {}
+    ports_pct = [
+        _percent(port.tx_bytes_per_s, (rates_gbps.get((port.device, port.port)) or 0) * 1e9 / 8) for port in sample.ib
+    ]
+    load = Load(
+        mean([gpu.utilization_pct for gpu in sample.gpus]),
+        mean([_percent(gpu.memory_used_bytes, capacity.get(gpu.index)) for gpu in sample.gpus]),
+        max([gpu.temperature_c for gpu in sample.gpus if gpu.temperature_c is not None], default=None),
+        total([port.tx_bytes_per_s for port in sample.ib]),
+        mean(ports_pct),
+    )
+    moment = Moment(_packed([gpu.utilization_pct for gpu in sample.gpus]), _packed(ports_pct))
+    history: tuple[Moment, ...] = (moment,)
+    if last:
+        # A slow rate repeats its value, so that all histories have one time scale. Silence leaves a gap.
+        missed = min(HISTORY_S, max(0, round(at - last.at) - 1))
+        history = (*last.history, *[moment if at < last.stale_at else Moment()] * missed, moment)[-HISTORY_S:]
+    return Reading(sample, load, at, at + stale_after_s, history)
+
+
+def combined(loads: list[Load]) -> Load:
+    if not loads:
+        return Load()
+    utilization, memory, temperature, traffic, traffic_pct = zip(*loads, strict=True)
+    hottest = max((value for value in temperature if value is not None), default=None)
+    return Load(mean(utilization), mean(memory), hottest, total(traffic), mean(traffic_pct))
+
+
+def _percent(part: float | None, whole: float | None) -> float | None:
+    return 100 * part / whole if part is not None and whole else None
+
+
+def _packed(percentages: list[float | None]) -> bytes:
+    return bytes([NO_READING if value is None else int(max(0, min(100, value))) for value in percentages])

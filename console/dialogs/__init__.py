@@ -1,0 +1,1 @@
+"""Questions and short tasks that open over a screen."""

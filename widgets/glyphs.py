@@ -1,0 +1,54 @@
+"""State is a glyph as well as a colour. Each function gives spans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from clusterconsole.themes.palettes import RAMP_STEPS
+
+OK = ("▪", "ok")
+WARN = ("▲", "warn")
+FAIL = ("✖", "fail")
+UNKNOWN = ("◌", "unknown")
+EXCLUDED = ("⊘", "excluded")
+QUIET = ("·", "dim")
+
+_BLOCKS = "▁▂▃▄▅▆▇█"
+# For terminals without Unicode.
+TO_ASCII = str.maketrans("▪▲✖◌⊘·…›●■━─┃│×↑↓←→" + _BLOCKS, ".!X?-.~>*##-||x^v<>" + "_.:-=+*#")
+
+_BY_STATE = {
+    **dict.fromkeys(("ok", "pass", "running", "succeeded"), OK),
+    "warn": WARN,
+    **dict.fromkeys(("fail", "failed"), FAIL),
+    **dict.fromkeys(("unknown", "down", "unreachable"), UNKNOWN),
+    **dict.fromkeys(("excluded", "stopped"), EXCLUDED),
+    **dict.fromkeys(("connecting", "starting", "skipped"), QUIET),
+}
+
+
+def glyph(state: str) -> tuple[str, str]:
+    """For the state of a node, a check or a job."""
+    return _BY_STATE[str(state)]
+
+
+def ramp(share: float) -> str:
+    """The role for a load from 0 to 1."""
+    return f"ramp{max(0, min(RAMP_STEPS - 1, int(share * RAMP_STEPS)))}"
+
+
+def block(share: float | None) -> tuple[str, str]:
+    if share is None:
+        return (" ", "")
+    return (_BLOCKS[max(0, min(len(_BLOCKS) - 1, round(share * (len(_BLOCKS) - 1))))], ramp(share))
+
+
+def sparkline(shares: Iterable[float | None], width: int) -> list[tuple[str, str]]:
+    """The newest `width` values from 0 to 1, at the right."""
+    shown = [block(share) for share in list(shares)[-width:]] if width > 0 else []
+    return [(" " * (width - len(shown)), ""), *shown]
+
+
+def bar(share: float | None, width: int) -> list[tuple[str, str]]:
+    filled = 0 if not share or share < 0.005 else max(1, min(width, round(share * width)))
+    return [("━" * filled, "busy"), ("─" * (width - filled), "faint")]

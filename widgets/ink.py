@@ -1,0 +1,126 @@
+"""Lines of (text, role) spans, and the ink that paints them in the theme's colours.
+
+Text is never markup, and is made plain here. A role is one or more words: a colour of the palette (`dim`, `accent`,
+`fail`, `ramp3`, `series0`, ...), `bold`, `underline`, `reverse`, `cursor` (the cursor's background) or `label` (dim;
+a wrapped line that starts with a label hangs after it).
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.segment import Segment
+from rich.style import Style
+from textual.color import Color
+from textual.strip import Strip
+
+from clusterconsole.backends.plaintext import plain
+from clusterconsole.themes.palettes import Palette
+from clusterconsole.widgets.glyphs import TO_ASCII
+
+Span = tuple[str, str]
+# A bare string is a span in the normal colour.
+Line = Sequence[Span | str]
+
+_WORDS = re.compile(r"\s+|\S+")
+
+
+class Ink:
+    def __init__(self, palette: Palette, *, colour: bool = True, unicode: bool = True) -> None:
+        self._unicode = unicode
+        self._words = {role: Style(color=Color.parse(value).rich_color) for role, value in palette.roles().items()}
+        self._words |= {word: Style.parse(word) for word in ("bold", "underline", "reverse")}
+        tinted = colour and not palette.ansi
+        self._words["cursor"] = Style(bgcolor=Color.parse(palette.cursor).rich_color) if tinted else Style(bold=True)
+        if palette.ansi:
+            self._words["dim"] = self._words["excluded"] = Style(dim=True)
+        self._words["label"] = self._words["dim"]
+        self._styles: dict[tuple[Style, str], Style] = {}
+
+    def style(self, role: str, base: Style) -> Style:
+        if (style := self._styles.get((base, role))) is None:
+            style = self._styles[base, role] = Style.chain(base, *(self._words[word] for word in role.split()))
+        return style
+
+    def strip(self, line: Line, width: int, base: Style) -> Strip:
+        """Exactly `width` cells: padded, or cut with an ellipsis."""
+        merged: list[list[str]] = []
+        for text, role in fit(line, width):
+            if merged and merged[-1][1] == role:
+                merged[-1][0] += text
+            else:
+                merged.append([text, role])
+        return Strip(
+            [
+                Segment(text if self._unicode else text.translate(TO_ASCII), self.style(role, base))
+                for text, role in merged
+            ],
+            width,
+        )
+
+
+def spans(line: Line) -> list[Span]:
+    return [(_safe(span), "") if isinstance(span, str) else (_safe(span[0]), span[1]) for span in line]
+
+
+def text_of(line: Line) -> str:
+    return "".join(text for text, _ in spans(line))
+
+
+def width_of(line: Line) -> int:
+    return cell_len(text_of(line))
+
+
+def restyled(line: Line, role: str) -> list[Span]:
+    """With `role` laid over each span's own."""
+    return [(text, f"{own} {role}") for text, own in spans(line)]
+
+
+def joined(parts: Iterable[Line], separator: Span | str = (" · ", "dim")) -> list[Span | str]:
+    line: list[Span | str] = []
+    for part in parts:
+        if part:
+            line += [separator, *part] if line else part
+    return line
+
+
+def fit(line: Line, width: int, *, right: bool = False) -> list[Span]:
+    whole = spans(line)
+    spare = width - sum(cell_len(text) for text, _ in whole)
+    if spare >= 0:
+        return [(" " * spare, ""), *whole] if right else [*whole, (" " * spare, "")]
+    kept, room = [], width - 1
+    for text, role in whole if width > 0 else ():
+        if cell_len(text) > room:
+            kept.append((set_cell_size(text, room) + "…", role))
+            break
+        kept.append((text, role))
+        room -= cell_len(text)
+    return kept
+
+
+def wrap(line: Line, width: int) -> list[list[Span]]:
+    whole = spans(line)
+    if width < 2 or width_of(whole) <= width:
+        return [whole]
+    label = whole[0][0] if "label" in whole[0][1] and cell_len(whole[0][0]) < width // 2 else ""
+    indent = cell_len(label)
+    rows, used = [whole[:1] if label else []], indent
+    for text, role in whole[1:] if label else whole:
+        for word in _WORDS.findall(text):
+            for piece in chop_cells(word, width - indent):
+                if used + cell_len(piece) > width:
+                    if piece.isspace():
+                        used = width
+                        continue
+                    rows.append([(" " * indent, "")])
+                    used = indent
+                rows[-1].append((piece, role))
+                used += cell_len(piece)
+    return rows
+
+
+def _safe(text: str) -> str:
+    return text if text.isprintable() else plain(text).replace("\n", " ").replace("\t", "    ")

@@ -1,0 +1,62 @@
+"""Numbers as short text. Unknown is a dash."""
+
+from __future__ import annotations
+
+import time
+
+UNKNOWN = "-"
+
+
+def percent(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.0f}%"
+
+
+def celsius(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.0f}C"
+
+
+def size(value_bytes: float | None) -> str:
+    if value_bytes is None:
+        return UNKNOWN
+    for unit, scale in (("T", 2**40), ("G", 2**30), ("M", 2**20), ("K", 2**10)):
+        if value_bytes >= scale:
+            value = value_bytes / scale
+            return f"{value:.1f}".removesuffix(".0") + unit if value < 10 else f"{value:.0f}{unit}"
+    return f"{value_bytes:.0f}"
+
+
+def bit_rate(bytes_per_s: float | None) -> str:
+    if bytes_per_s is None:
+        return UNKNOWN
+    for unit, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6)):
+        if (value := bytes_per_s * 8 / scale) >= 0.9995:
+            return f"{value:.1f} {unit}b/s" if value < 9.95 else f"{value:.0f} {unit}b/s"
+    return "0"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    minutes, rest_s = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours}h" if days < 10 and hours else f"{days}d"
+    if hours:
+        return f"{hours}h{minutes:02d}m" if minutes else f"{hours}h"
+    return f"{minutes}m" if minutes else f"{rest_s}s"
+
+
+def moment(at: float | None) -> str:
+    """The time of day for today, else the date."""
+    try:
+        then = time.localtime(at)
+    except (OverflowError, OSError, ValueError):
+        return UNKNOWN
+    if at is None:
+        return UNKNOWN
+    return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%b %d %H:%M", then)
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
