@@ -6,7 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from clusterconsole.backends.agent.jobs.progress import stalled_for
 from clusterconsole.backends.records import TextEnum
+
+# How far two nodes' corrected clocks may still differ.
+CLOCK_ERROR_S = 0.05
 
 
 class JobState(TextEnum):
@@ -70,6 +74,11 @@ class PartStatus:
     warnings: tuple[str, ...] = ()
     # The node's `Progress.pulse`, while it runs.
     pulse: Mapping[str, Any] | None = None
+    # The first node sees every node's pulse over the link, and says here that the whole job makes no progress.
+    is_stalled: bool = False
+    # The nodes with which this one had a link that has gone silent.
+    lost_links: tuple[str, ...] = ()
+    stop_requested: bool = False
     # Why the node could not be asked. Its state is then unknown, and `ranks` is the last that we saw.
     error: str | None = None
 
@@ -109,9 +118,23 @@ class JobStatus:
     def ended_at(self) -> float | None:
         return max((part.ended_at or 0 for part in self.parts), default=0) or None if self.state.ended else None
 
+    @property
+    def stalled_s(self) -> float:
+        """For how long the job has made no progress; 0 unless every node that may be working was seen."""
+        lost = {node for part in self.parts for node in part.lost_links}
+        # A node that neither we nor its peers can reach does not keep the others going.
+        working = [
+            part for part in self.parts if part.state is not JobState.SUCCEEDED and not (part.error and part.node in lost)
+        ]
+        pulses = [dict(part.pulse) for part in working if part.pulse]
+        return stalled_for(pulses) if len(pulses) == len(working) else 0.0
+
     def _failed_only_after_stop(self) -> bool:
         """A stop reaches the nodes one by one, and ranks on the later ones may die of their peers' end first."""
-        ranks = [rank for part in self.parts if part.ending is Ending.STOPPED for rank in part.ranks]
-        stopped_at = min((rank.signalled_at for rank in ranks if rank.signalled_at), default=None)
-        failures = [rank.ended_at or 0 for part in self.parts for rank in part.ranks if rank.exit_code]
-        return stopped_at is not None and all(ended_at >= stopped_at for ended_at in failures)
+        failed = [part for part in self.parts if part.state is JobState.FAILED]
+        if any(part.ending not in (Ending.RANK_FAILED, Ending.PEER_FAILED) for part in failed):
+            return False
+        stopped = [rank for part in self.parts if part.ending is Ending.STOPPED for rank in part.ranks]
+        stopped_at = min((rank.signalled_at for rank in stopped if rank.signalled_at), default=None)
+        failures = [rank.ended_at or 0 for part in failed for rank in part.ranks if rank.exit_code]
+        return stopped_at is not None and bool(failures) and min(failures) >= stopped_at - CLOCK_ERROR_S

@@ -1,0 +1,65 @@
+"""How agents speak to a supervisor: JSON lines on an abstract socket, which needs no disk and dies with it."""
+
+import errno
+import hashlib
+import json
+import os
+import socket
+import struct
+from typing import Any
+
+from ..request import Refusal
+from .folder import PartFolder
+
+ANSWER_LIMIT_S = 10.0
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class NoSupervisor(Refusal):
+    pass
+
+
+def socket_name(folder: PartFolder) -> str:
+    return "clusterconsole-job-" + hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:32]
+
+
+def listen(folder: PartFolder) -> socket.socket:
+    server = socket.socket(socket.AF_UNIX)
+    server.bind("\0" + socket_name(folder))
+    server.listen(1024)
+    return server
+
+
+def peer_pid(connection: socket.socket) -> "int | None":
+    """None if the peer is another user: abstract sockets have no permissions of their own."""
+    pid, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return int(pid) if uid == os.geteuid() else None
+
+
+def is_listening(folder: PartFolder) -> bool:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        return connection.connect_ex("\0" + socket_name(folder)) != errno.ECONNREFUSED
+
+
+def ask(folder: PartFolder, command: str, **arguments: Any) -> Any:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(ANSWER_LIMIT_S)
+        line = b""
+        try:
+            connection.connect("\0" + socket_name(folder))
+            if peer_pid(connection) is not None:
+                connection.sendall(json.dumps({"command": command, "arguments": arguments}).encode() + b"\n")
+                with connection.makefile("rb") as answers:
+                    line = answers.readline()
+        except (socket.timeout, BlockingIOError):
+            raise Refusal("the job's supervisor does not answer; it may have been stopped by a signal") from None
+        except ConnectionError:
+            pass
+    if not line.endswith(b"\n"):
+        raise NoSupervisor("the job's supervisor has ended")
+    answer = json.loads(line.decode())
+    if "error" in answer:
+        raise Refusal(answer["error"])
+    return answer["result"]

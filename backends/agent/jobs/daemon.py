@@ -1,0 +1,228 @@
+"""The detached processes of a part: the supervisor, and above it a keeper that finishes its work if it is killed."""
+
+import array
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import Any, Callable
+
+from ..request import Refusal
+from . import control, ports, processes
+from .folder import PLAN, STATUS, PartFolder
+from .link import KNOWN_PEER_WAIT_S, Follower, Leader
+from .loop import Connection, Loop
+from .supervisor import Supervisor
+
+COMMIT_LIMIT_S = 300.0
+IDLE_TURN_S = 0.25
+BUSY_TURN_S = 0.02
+# Lets a rank's many small writes gather into one record.
+GATHER_S = 0.004
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LINK_PORT = "link.json"
+
+
+class _Part:
+    """What the keeper and the supervisor both hold."""
+
+    def __init__(self, order: "dict[str, Any]") -> None:
+        self.folder = PartFolder(*order["folder"])
+        self.environ: "dict[str, str]" = order["environ"]
+        self.plan = self.folder.read(PLAN)
+        self.control = control.listen(self.folder)
+        self.link_server: "socket.socket | None" = None
+        if self.plan["node_rank"] == 0 and self.plan["node_count"] > 1:
+            address = self.plan["master_addr"]
+            on_loopback = address == "::1" or (address.startswith("127.") and address.replace(".", "").isdigit())
+            self.link_server = ports.listener(0, address=address if on_loopback else "")
+
+
+class _Server:
+    """Runs a supervisor, and answers the commands of agents and of torchrun's shims."""
+
+    def __init__(self, part: _Part) -> None:
+        self._part = part
+        self._loop = Loop()
+        self.supervisor = Supervisor(self._loop, part.folder, part.plan)
+        self._reservation: "socket.socket | None" = None
+        self._dismissed = False
+        self._signals: "list[int]" = []
+        self._answers: "queue.Queue[tuple[Connection, Any]]" = queue.Queue()
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, lambda received, _: self._signals.append(received))
+        self._loop.serve(part.control, self._admit)
+
+    def prepare(self) -> None:
+        if self._part.plan["node_rank"] == 0:
+            self._reservation = ports.reserve(self._part.plan["master_port"])
+        self._part.folder.write(STATUS, self.supervisor.status())
+        # The agent holds our stdin open until the commit.
+        self._loop.watch(0, self._abandoned)
+
+    def run(self) -> None:
+        supervisor = self.supervisor
+        commit_by = time.monotonic() + COMMIT_LIMIT_S
+        while not self._may_exit():
+            supervisor.ranks.flooding = False
+            self._loop.run_once(BUSY_TURN_S if supervisor.ending or supervisor.ranks.have_ended else IDLE_TURN_S)
+            if self._signals:
+                self._dismissed = True
+                supervisor.end("signalled", f"the supervisor got {signal.Signals(self._signals.pop()).name}")
+            if time.monotonic() > commit_by:
+                self._abandoned()
+            while not self._answers.empty():
+                _send(*self._answers.get())
+            supervisor.advance()
+            if supervisor.ended_at and self._reservation:
+                self._reservation.close()
+            if supervisor.ended_at and supervisor.is_stored and not self._may_exit():
+                self._loop.run_once(IDLE_TURN_S)
+            elif not supervisor.ranks.flooding:
+                time.sleep(GATHER_S)
+        supervisor.progress.close()
+
+    def _may_exit(self) -> bool:
+        if not self.supervisor.ended_at:
+            return False
+        ended_for_s = time.time() - self.supervisor.ended_at
+        if not self.supervisor.is_stored:
+            # Until the disk takes it, this process is the only one that knows the result.
+            return ended_for_s > KNOWN_PEER_WAIT_S
+        return not self.supervisor.link.is_needed(ended_for_s) or (self._dismissed and ended_for_s > 0.1)
+
+    def _abandoned(self) -> None:
+        self._loop.forget(0)
+        if self.supervisor.state == "starting":
+            self.supervisor.end("never-started", "the launcher went away before the ranks could start")
+
+    def _admit(self, peer: socket.socket) -> None:
+        if control.peer_pid(peer) is None:
+            peer.close()
+        else:
+            Connection(self._loop, peer, self._obey)
+
+    def _obey(self, connection: Connection, line: bytes) -> None:
+        try:
+            message = json.loads(line.decode())
+            command: "Callable[..., Any]" = getattr(self, "command_" + message["command"])
+            result = command(connection, **message["arguments"])
+        except Exception as error:  # No request, however wrong, may take the job down.
+            connection.send(json.dumps({"error": str(error) if isinstance(error, Refusal) else repr(error)}).encode())
+        else:
+            if result is not NotImplemented:
+                _send(connection, result)
+
+    def command_status(self, _: Connection, revision: "int | None" = None) -> "dict[str, Any] | None":
+        return None if revision == self.supervisor.revision else self.supervisor.status()
+
+    def command_join(self, _: "Connection | None", link_port: int) -> None:
+        plan, secret = self._part.plan, self._part.plan["secret"]
+        if self._part.link_server:
+            self.supervisor.link = Leader(self._loop, self._part.link_server, secret, plan["node_count"] - 1)
+        else:
+            address = plan["master_addr"], link_port
+            self.supervisor.link = Follower(self._loop, address, secret, plan["node"], plan["leader"])
+        if not self._part.folder.has(_LINK_PORT):
+            self._part.folder.write(_LINK_PORT, {"port": link_port})
+
+    def command_commit(self, _: Connection) -> None:
+        self.supervisor.commit(self._part.environ)
+
+    def command_end(self, _: Connection, ending: str, detail: "str | None", force: bool) -> None:
+        self.supervisor.end(ending, detail, force)
+
+    def command_dismiss(self, _: Connection) -> None:
+        self._dismissed = True
+
+    def command_stacks(self, connection: Connection) -> Any:
+        pids = self.supervisor.ranks.running_pids()
+
+        def take() -> None:
+            self._answers.put((connection, self.supervisor.progress.stacks(pids)))
+            self._loop.wake()
+
+        threading.Thread(target=take, daemon=True).start()
+        return NotImplemented
+
+    def command_claim_rank(self, connection: Connection, local_rank: int) -> "dict[str, Any]":
+        output, command = self.supervisor.ranks.claim(local_rank, control.peer_pid(connection.socket) or 0)
+        try:
+            connection.socket.sendmsg([b"\0"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [output]))])
+        finally:
+            os.close(output)
+        return command
+
+    def command_rank_started(self, _: Connection, local_rank: int, pid: int) -> Any:
+        self.supervisor.ranks.all[local_rank].started(pid)
+        return NotImplemented
+
+    def command_rank_ended(self, _: Connection, local_rank: int, code: int, signalled: bool) -> Any:
+        rank = self.supervisor.ranks.all[local_rank]
+        if signalled:
+            rank.signalled_at = rank.signalled_at or time.time()
+        self.supervisor.ranks.ended(rank, code)
+        return NotImplemented
+
+
+def _send(connection: Connection, result: Any) -> None:
+    connection.send(json.dumps({"result": result}).encode())
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.buffer.readline().decode())
+    # Under srun the step must stay our ancestor. Elsewhere nothing that ends the login may find us below it.
+    if order["detach"] and os.fork():
+        os._exit(0)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        part = _Part(order)
+        processes.adopt_orphans()
+        supervisor_pid = os.fork()
+        if not supervisor_pid:
+            processes.adopt_orphans()
+            server = _Server(part)
+            server.prepare()
+    except (Refusal, OSError) as error:
+        _report({"error": str(error)})
+        os._exit(0)
+    if supervisor_pid:
+        _report(None)
+        _keep(part, supervisor_pid)
+    else:
+        _report({"link_port": part.link_server.getsockname()[1] if part.link_server else None})
+        server.run()
+    os._exit(0)
+
+
+def _report(outcome: "dict[str, Any] | None") -> None:
+    """Answer the agent, and let go of its pipe."""
+    if outcome:
+        with contextlib.suppress(OSError):
+            os.write(1, json.dumps(outcome).encode() + b"\n")
+    os.dup2(2, 1)
+
+
+def _keep(part: _Part, supervisor_pid: int) -> None:
+    supervisor = processes.identify(supervisor_pid)
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, lambda received, _: processes.send([supervisor] if supervisor else [], received))
+    if not os.waitpid(supervisor_pid, 0)[1]:
+        return
+    server = _Server(part)
+    try:
+        status = part.folder.read(STATUS)
+    except (Refusal, OSError):
+        status = server.supervisor.status()
+    server.supervisor.take_over(status)
+    with contextlib.suppress(Refusal, OSError):
+        server.command_join(None, part.folder.read(_LINK_PORT)["port"])
+    server.run()

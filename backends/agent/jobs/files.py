@@ -1,0 +1,62 @@
+"""Follow the log files of jobs that were started some other way."""
+
+import contextlib
+import glob
+import os
+import stat
+import time
+from typing import Any
+
+from ..environ import to_bytes, to_text
+from ..request import Reply, Request, operation
+
+POLL_S = 0.25
+MAX_FILES = 1024
+
+
+@operation
+def read(
+    request: Request, pattern: str, offsets: "dict[str, int]", size: int, recent_bytes: "int | None", wait_s: float
+) -> Reply:
+    """What the files that match have gained past `offsets`, which is keyed by inode so that rotation loses nothing.
+
+    A file that is new to us is read from its start, or with `recent_bytes` from that far before its end.
+    """
+    if pattern == "~" or pattern.startswith("~/"):
+        pattern = request.agent.environ.get("HOME", "~") + pattern[1:]
+    deadline = time.monotonic() + wait_s
+    while True:
+        files: "list[dict[str, Any]]" = []
+        pieces: "list[bytes]" = []
+        errors: "list[str]" = []
+        literal = to_bytes(pattern)
+        for path in [literal] if os.path.exists(literal) else sorted(glob.glob(literal))[:MAX_FILES]:
+            try:
+                found = _read_file(path, offsets, max(0, size - sum(map(len, pieces))), recent_bytes)
+            except OSError as error:
+                errors.append(f"cannot read {to_text(path)}: {error.strerror}")
+                continue
+            if found and all(found[0]["id"] != file["id"] for file in files):
+                files.append(found[0])
+                pieces.append(found[1])
+        if any(pieces) or time.monotonic() >= deadline or request.cancelled.wait(POLL_S):
+            return Reply({"files": files, "errors": errors}, b"".join(pieces))
+
+
+def _read_file(
+    path: bytes, offsets: "dict[str, int]", size: int, recent_bytes: "int | None"
+) -> "tuple[dict[str, Any], bytes] | None":
+    # Reading a pipe or a device would take its data from its real reader.
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return None
+        with open(path, "rb") as file:
+            about = os.fstat(file.fileno())
+            identity = f"{about.st_dev}:{about.st_ino}"
+            offset = offsets.get(identity, max(0, about.st_size - recent_bytes) if recent_bytes else 0)
+            offset = offset if offset <= about.st_size else 0
+            file.seek(offset)
+            data = file.read(size)
+        more = offset + len(data) < about.st_size
+        return {"id": identity, "path": to_text(path), "offset": offset, "size": len(data), "more": more}, data
+    return None

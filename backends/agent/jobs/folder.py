@@ -1,0 +1,90 @@
+"""The folder of one node's part of one attempt: `<state>/clusterconsole/jobs/<node>/<job>.<attempt>`."""
+
+import contextlib
+import json
+import os
+import re
+from typing import Any
+
+from ..environ import to_bytes
+from ..request import Refusal
+
+FORMAT = 1
+
+PLAN = "plan.json"
+RECORD = "job.json.gz"
+STATUS = "status.json"
+STACKS = "stacks.json"
+STOP_REQUESTED = "stop-requested"
+# Space that is given back when the disk is full, so that the job's last words and result still fit.
+RESERVE = "reserve"
+
+_PART_NAME = re.compile(r"([0-9A-Za-z][0-9A-Za-z_-]{0,63})\.([0-9]{1,9})\Z")
+
+
+def node_folder(environ: "dict[str, str]", node: str) -> str:
+    """It carries the node's name, since homes are often shared."""
+    state = environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".local", "state")
+    name = re.sub(r"^\.|[^0-9A-Za-z._-]", lambda match: f"%{ord(match.group()):02X}", node)
+    return os.path.join(os.fsdecode(to_bytes(state)), "clusterconsole", "jobs", name)
+
+
+def parts_in(folder: str) -> "list[PartFolder]":
+    try:
+        matches = [_PART_NAME.match(name) for name in sorted(os.listdir(folder))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [PartFolder(folder, match.group(1), int(match.group(2))) for match in matches if match]
+
+
+class PartFolder:
+    def __init__(self, parent: str, job: str, attempt: int) -> None:
+        if not _PART_NAME.match(f"{job}.{attempt}"):
+            raise Refusal(f"{job!r} is not a job id")
+        self.parent = parent
+        self.job = job
+        self.attempt = attempt
+        self.path = os.path.join(parent, f"{job}.{attempt}")
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.file(name))
+
+    def read_bytes(self, name: str) -> bytes:
+        with open(self.file(name), "rb") as file:
+            return file.read()
+
+    def read(self, name: str) -> "dict[str, Any]":
+        try:
+            content: "dict[str, Any]" = json.loads(self.read_bytes(name).decode("ascii"))
+            newer = content["format"] > FORMAT
+        except (ValueError, KeyError, TypeError) as error:
+            raise Refusal(f"{self.file(name)} is damaged") from error
+        if newer:
+            raise Refusal(f"{self.file(name)} was written by a newer clusterconsole; upgrade this one")
+        return content
+
+    def write(self, name: str, content: "dict[str, Any]", durable: bool = False) -> None:
+        self.write_bytes(name, json.dumps(dict(content, format=FORMAT)).encode("ascii"), durable)
+
+    def write_bytes(self, name: str, data: bytes, durable: bool = False) -> None:
+        draft = self.file(f".{name}.{os.urandom(4).hex()}")
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(data)
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            os.replace(draft, self.file(name))
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.file(name))

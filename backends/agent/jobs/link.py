@@ -1,0 +1,224 @@
+"""The link between a job's supervisors, so that a failure ends the job everywhere with no console attached.
+
+Each follower tells the first node's supervisor its state, and hears the job's. Lines are signed with the attempt's
+secret and carry only state, which never goes back, so a replayed line says nothing new. Silence ends no rank.
+"""
+
+import hashlib
+import hmac
+import json
+import select
+import socket
+import threading
+import time
+from typing import Any, NamedTuple
+
+from .loop import MAX_LINE_BYTES, Connection, Loop
+
+BEAT_S = 1.0
+SILENCE_S = 15.0
+# How long an ended supervisor stays to pass its news to one that it once reached, and to one that it never did.
+KNOWN_PEER_WAIT_S = 3600.0
+UNKNOWN_PEER_WAIT_S = 20.0
+MAX_STRANGERS = 512
+
+
+class News(NamedTuple):
+    """How the job ends ("failed", "stopped" or "hung"), and on which node that began."""
+
+    outcome: str
+    origin: str
+
+
+def _seal(secret: str, sender: str, message: "dict[str, Any]") -> bytes:
+    text = json.dumps(message).encode()
+    return _signature(secret, sender, text) + b" " + text
+
+
+def _unseal(secret: str, sender: str, line: bytes) -> "dict[str, Any] | None":
+    signature, _, text = line.partition(b" ")
+    return json.loads(text.decode()) if hmac.compare_digest(signature, _signature(secret, sender, text)) else None
+
+
+def _signature(secret: str, sender: str, text: bytes) -> bytes:
+    return hmac.new(secret.encode(), sender.encode() + text, hashlib.sha256).hexdigest().encode()
+
+
+class Link:
+    """The link of a job on one node, which has nobody to talk to."""
+
+    def __init__(self) -> None:
+        self.news: "News | None" = None
+        self._done = False
+        self._pulse: "dict[str, Any] | None" = None
+
+    def tell(self, news: "News | None", done: bool, pulse: "dict[str, Any] | None") -> None:
+        """This node's state; called at every turn of the supervisor's loop."""
+        self.news = self.news or news
+        self._done, self._pulse = done, pulse
+
+    def pulses(self) -> "list[dict[str, Any]]":
+        """A fresh pulse from every node that still runs, or none at all."""
+        return [self._pulse] if self._pulse else []
+
+    def lost(self) -> "list[str]":
+        """The nodes that were linked to this one and have gone silent."""
+        return []
+
+    def warning(self) -> "str | None":
+        return None
+
+    def is_needed(self, ended_for_s: float) -> bool:
+        return False
+
+
+class _Peer(NamedTuple):
+    connection: Connection
+    heard_at: float
+    done: bool
+    pulse: "dict[str, Any] | None"
+
+
+class Leader(Link):
+    def __init__(self, loop: Loop, server: socket.socket, secret: str, followers: int) -> None:
+        super().__init__()
+        self._secret = secret
+        self._count = followers
+        self._peers: "dict[str, _Peer]" = {}
+        self._strangers: "dict[Connection, None]" = {}
+        self._announced = False
+        loop.serve(server, lambda peer: self._admit(Connection(loop, peer, self._hear)))
+
+    def tell(self, news: "News | None", done: bool, pulse: "dict[str, Any] | None") -> None:
+        super().tell(news, done, pulse)
+        if self.news and not self._announced:
+            self._announced = True
+            for peer in self._peers.values():
+                self._answer(peer)
+
+    def pulses(self) -> "list[dict[str, Any]]":
+        running = [peer for peer in self._peers.values() if not peer.done]
+        fresh = [peer.pulse for peer in running if peer.pulse and time.monotonic() - peer.heard_at < 3 * BEAT_S]
+        return super().pulses() + fresh if len(self._peers) == self._count and len(fresh) == len(running) else []
+
+    def lost(self) -> "list[str]":
+        now = time.monotonic()
+        return sorted(node for node, peer in self._peers.items() if not peer.done and now - peer.heard_at > SILENCE_S)
+
+    def is_needed(self, ended_for_s: float) -> bool:
+        running = sum(not peer.done for peer in self._peers.values())
+        if running:
+            return running > len(self.lost()) or ended_for_s < KNOWN_PEER_WAIT_S
+        return len(self._peers) < self._count and ended_for_s < UNKNOWN_PEER_WAIT_S
+
+    def _admit(self, connection: Connection) -> None:
+        self._strangers[connection] = None
+        if len(self._strangers) > MAX_STRANGERS + self._count:
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            oldest.close()
+
+    def _hear(self, connection: Connection, line: bytes) -> None:
+        self._strangers.pop(connection, None)
+        message = _unseal(self._secret, "follower", line)
+        if message is None:
+            connection.close()
+            return
+        earlier = self._peers.get(message["node"])
+        if earlier and earlier.connection is not connection:
+            earlier.connection.close()
+        peer = self._peers[message["node"]] = _Peer(connection, time.monotonic(), message["done"], message["pulse"])
+        if message["news"] and not self.news:
+            self.news = News(*message["news"])
+        self._answer(peer)
+
+    def _answer(self, peer: _Peer) -> None:
+        peer.connection.send(_seal(self._secret, "leader", {"news": self.news, "saw_done": peer.done}))
+
+
+class Follower(Link):
+    """Works in a thread, since resolving the leader's name and connecting both block."""
+
+    def __init__(self, loop: Loop, address: "tuple[str, int]", secret: str, node: str, leader: str) -> None:
+        super().__init__()
+        self._loop = loop
+        self._address = address
+        self._secret = secret
+        self._node = node
+        self._leader = leader
+        self._heard_at = time.monotonic()
+        self._was_linked = False
+        self._released = False
+        self._nudge, self._nudged = socket.socketpair()
+        threading.Thread(target=self._stay_linked, daemon=True).start()
+
+    def tell(self, news: "News | None", done: bool, pulse: "dict[str, Any] | None") -> None:
+        changed = (news and not self.news) or done != self._done
+        super().tell(news, done, pulse)
+        if changed:
+            self._nudge.send(b"\0")
+
+    def pulses(self) -> "list[dict[str, Any]]":
+        return []
+
+    def lost(self) -> "list[str]":
+        return [self._leader] if self._was_linked and self._is_silent() else []
+
+    def warning(self) -> "str | None":
+        if self._released or not self._is_silent():
+            return None
+        return (
+            f"no link to {self._leader} on port {self._address[1]}: the job runs on, but a failure ends it "
+            "everywhere only while a console or `attach` watches it"
+        )
+
+    def is_needed(self, ended_for_s: float) -> bool:
+        return not self._released and ended_for_s < (KNOWN_PEER_WAIT_S if self._was_linked else UNKNOWN_PEER_WAIT_S)
+
+    def _is_silent(self) -> bool:
+        return time.monotonic() - self._heard_at > SILENCE_S
+
+    def _stay_linked(self) -> None:
+        while not self._released:
+            try:
+                with socket.create_connection(self._address, timeout=3) as connection:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._converse(connection)
+            except ConnectionRefusedError:
+                # The leader has gone, so nobody waits for our last word.
+                self._released = self._done
+            except OSError:
+                pass
+            time.sleep(BEAT_S / 4)
+
+    def _converse(self, connection: socket.socket) -> None:
+        received = b""
+        connected_at, send_at = time.monotonic(), 0.0
+        waiter = select.poll()
+        for source in (connection, self._nudged):
+            waiter.register(source, select.POLLIN)
+        while not self._released and time.monotonic() - max(connected_at, self._heard_at) < SILENCE_S / 3:
+            if time.monotonic() >= send_at:
+                state = {"node": self._node, "news": self.news, "done": self._done, "pulse": self._pulse}
+                connection.sendall(_seal(self._secret, "follower", state) + b"\n")
+                send_at = time.monotonic() + BEAT_S
+            ready = dict(waiter.poll(max(0, send_at - time.monotonic()) * 1000))
+            if self._nudged.fileno() in ready:
+                self._nudged.recv(64)
+                send_at = 0
+            if connection.fileno() in ready:
+                data = connection.recv(65536)
+                if not data or len(received) > MAX_LINE_BYTES:
+                    return
+                *lines, received = (received + data).split(b"\n")
+                for line in lines:
+                    self._hear(_unseal(self._secret, "leader", line))
+
+    def _hear(self, message: "dict[str, Any] | None") -> None:
+        if message is None:
+            raise ConnectionResetError
+        self._heard_at, self._was_linked = time.monotonic(), True
+        if message["news"] and not self.news:
+            self.news = News(*message["news"])
+        self._released = message["saw_done"]
+        self._loop.wake()

@@ -1,0 +1,109 @@
+"""A part's output on disk: numbered segments of records, each a header line and the bytes as they were written.
+
+The header is `@<time> <rank> <kind> <size>`. Segments only grow, so a reader resumes from a segment and an offset.
+"""
+
+import contextlib
+import os
+import re
+from typing import NamedTuple
+
+OUTPUT = "o"
+# The rank has ended. The text, if any, says how.
+EXIT = "x"
+# A step that the supervisor took.
+EVENT = "e"
+GAP = "g"
+
+# The rank of torchrun's own output, and of notes on the whole node.
+NO_RANK = -1
+
+MAX_SEGMENT_BYTES = 8 * 1024 * 1024
+MAX_HEADER_BYTES = 64
+
+_HEADER = re.compile(rb"@([0-9]{1,12}\.[0-9]{1,9}) (-?[0-9]{1,9}) ([a-z]) ([0-9]{1,7})\n")
+_SEGMENT = re.compile(r"output-([0-9]+)\.log\Z")
+
+
+class Record(NamedTuple):
+    at: float
+    rank: int
+    kind: str
+    data: bytes
+
+
+class DamagedLog(Exception):
+    pass
+
+
+def pack(record: Record) -> bytes:
+    return f"@{record.at:.6f} {record.rank} {record.kind} {len(record.data)}\n".encode("ascii") + record.data
+
+
+def unpack(data: bytes) -> "tuple[list[Record], bytes]":
+    """The whole records in `data`, and the rest. Raises `DamagedLog` if it does not start with a record."""
+    records: "list[Record]" = []
+    start = 0
+    while True:
+        header = _HEADER.match(data, start)
+        if not header and not records and len(data) > MAX_HEADER_BYTES:
+            raise DamagedLog
+        if not header or header.end() + int(header.group(4)) > len(data):
+            return records, data[start:]
+        at, rank, kind, size = header.groups()
+        start = header.end() + int(size)
+        records.append(Record(float(at), int(rank), kind.decode(), data[header.end() : start]))
+
+
+def next_header(data: bytes) -> int:
+    """Where reading can go on after damage."""
+    header = _HEADER.search(data, 1)
+    return header.start() if header else len(data)
+
+
+def segments(folder: str) -> "list[int]":
+    return sorted(int(match.group(1)) for match in map(_SEGMENT.match, os.listdir(folder)) if match)
+
+
+def segment_path(folder: str, number: int) -> str:
+    return os.path.join(folder, f"output-{number:06d}.log")
+
+
+def read_from(folder: str, segment: int, offset: int, size: int) -> "tuple[int, int, bytes, bool]":
+    """The next bytes at or after a position: their segment, their offset, the bytes, and whether more follow."""
+    # Listed first: once a later segment exists, an earlier one is complete.
+    numbers = [number for number in segments(folder) if number >= segment]
+    for number in numbers:
+        start = offset if number == segment else 0
+        with contextlib.suppress(FileNotFoundError), open(segment_path(folder, number), "rb") as file:
+            file.seek(start)
+            data = file.read(size)
+            if data:
+                return number, start, data, len(data) == size or number != numbers[-1]
+    return segment, offset, b"", False
+
+
+def excerpts(folder: str, ranks: "list[int]", size: int) -> "dict[int, tuple[bytes, bytes]]":
+    """The first and the last `size` bytes of each rank's output. The two never overlap: the tail comes first."""
+    numbers = segments(folder)
+    heads = dict.fromkeys(ranks, b"")
+    tails = dict(heads)
+    whole = True
+    for age, number in enumerate(reversed(numbers)):
+        if age == 8 or all(len(tail) >= 2 * size for tail in tails.values()):
+            whole = False
+            break
+        for rank, output in _outputs(folder, number, ranks).items():
+            tails[rank] = (output + tails[rank])[-2 * size :]
+    for rank, output in _outputs(folder, numbers[0], ranks).items() if numbers else ():
+        heads[rank] = output[: max(0, len(tails[rank]) - size) if whole else size]
+    return {rank: (heads[rank], tails[rank][-size:]) for rank in ranks}
+
+
+def _outputs(folder: str, number: int, ranks: "list[int]") -> "dict[int, bytes]":
+    pieces: "dict[int, list[bytes]]" = {rank: [] for rank in ranks}
+    with contextlib.suppress(FileNotFoundError, DamagedLog), open(segment_path(folder, number), "rb") as file:
+        for record in unpack(file.read())[0]:
+            if record.kind == OUTPUT and record.rank in pieces:
+                pieces[record.rank].append(record.data)
+    return {rank: b"".join(found) for rank, found in pieces.items()}

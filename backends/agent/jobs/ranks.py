@@ -1,0 +1,199 @@
+"""Start a node's ranks, directly or through torchrun, and drain their output."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from typing import Any, Callable
+
+from ..environ import environment_bytes, to_bytes, to_text
+from . import logfile, processes
+from .logfile import Record
+from .loop import Loop
+
+# In every process of a part, with a random value: the last way to know them when the supervisor has been killed.
+MARK_VARIABLE = "CLUSTERCONSOLE_PART"
+SHIM = "torchrun-shim.py"
+
+PIPE_BYTES = 256 * 1024
+_F_SETPIPE_SZ = 1031
+
+
+class Rank:
+    """One rank, or torchrun itself as `NO_RANK`."""
+
+    def __init__(self, plan: "dict[str, Any]") -> None:
+        self.plan = plan
+        self.number: int = plan["rank"]
+        self.pid: "int | None" = None
+        self.start_ticks: "int | None" = None
+        self.started_at: "float | None" = None
+        self.ended_at: "float | None" = None
+        self.exit_code: "int | None" = None
+        self.signalled_at: "float | None" = None
+        self.output_bytes = 0
+        self.last_output = b""
+        self.pipe: "int | None" = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.pid is not None and self.ended_at is None
+
+    def started(self, pid: int) -> None:
+        process = processes.identify(pid)
+        self.pid, self.start_ticks, self.started_at = pid, process.start_ticks if process else None, time.time()
+
+    def status(self) -> "dict[str, Any]":
+        status = {key: self.plan.get(key) for key in ("rank", "local_rank", "gpu_index", "gpu_pci_address")}
+        for key in ("pid", "start_ticks", "started_at", "ended_at", "exit_code", "signalled_at"):
+            status[key] = getattr(self, key)
+        return status
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+class Ranks:
+    def __init__(
+        self, loop: Loop, plan: "dict[str, Any]", log: "Callable[[Record], None]", on_end: "Callable[[Rank], None]"
+    ) -> None:
+        self.all = [Rank(rank) for rank in plan["ranks"]]
+        self.launcher = Rank({"rank": logfile.NO_RANK}) if plan["launcher"] else None
+        self.shims: "set[int]" = set()
+        # Whether a pipe was nearly full at its last read.
+        self.flooding = False
+        self._loop = loop
+        self._plan = plan
+        self._log = log
+        self._on_end = on_end
+        self._environments: "dict[int, dict[str, str]]" = {}
+        # Kept, because a Popen that is collected reaps its child behind our back.
+        self._children: "list[subprocess.Popen[bytes]]" = []
+        self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1], self._file_limits[1]))
+
+    @property
+    def have_ended(self) -> bool:
+        return all(rank.ended_at for rank in self.all) and not (self.launcher and self.launcher.is_running)
+
+    def running_pids(self) -> "dict[int, int]":
+        return {rank.number: rank.pid for rank in self.all if rank.pid and rank.is_running}
+
+    def start(
+        self,
+        node_environ: "dict[str, str]",
+        extra: "Callable[[int, dict[str, str]], dict[str, str]]",
+        shim_arguments: "list[str]",
+    ) -> None:
+        environ = {name: value for name, value in node_environ.items() if name not in self._plan["unset"]}
+        environ.update(self._plan["env"], **{MARK_VARIABLE: self._plan["mark"]})
+        for rank in self.all:
+            own = rank.plan["env"]
+            self._environments[rank.number] = {**own, **extra(rank.number, {**environ, **own})}
+        if self.launcher:
+            shim = [to_text(os.fsencode(word)) for word in (sys.executable, "-I", "-S", *shim_arguments)]
+            self._spawn(self.launcher, [*self._plan["launcher"], "--no-python", *shim], environ)
+        else:
+            for rank in self.all:
+                self._spawn(rank, rank.plan["argv"], {**environ, **self._environments[rank.number]})
+
+    def claim(self, local_rank: int, shim_pid: int) -> "tuple[int, dict[str, Any]]":
+        """For torchrun's shim: the end of the rank's pipe to write to, and what to run."""
+        rank = self.all[local_rank]
+        self.shims.add(shim_pid)
+        command = {"argv": rank.plan["argv"], "env": self._environments[rank.number], "cores": rank.plan["cores"]}
+        return self._open_pipe(rank), command
+
+    def reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            for pid, wait_status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
+                for rank in self._everything():
+                    if rank.pid == pid and rank.is_running:
+                        self.ended(rank, processes.exit_code(wait_status))
+
+    def ended(self, rank: Rank, code: int) -> None:
+        """The end of its output is not awaited: a child that it left behind may keep the pipe open for ever."""
+        rank.ended_at, rank.exit_code = time.time(), code
+        self._drain(rank)
+        text = describe_exit(code) if code and not rank.signalled_at else ""
+        self._log(Record(time.time(), rank.number, logfile.EXIT, text.encode()))
+        self._on_end(rank)
+
+    def drain(self) -> None:
+        for rank in self._everything():
+            self._drain(rank)
+
+    def _everything(self) -> "list[Rank]":
+        return [*self.all, self.launcher] if self.launcher else self.all
+
+    def _spawn(self, rank: Rank, argv: "list[str]", environ: "dict[str, str]") -> None:
+        def settle() -> None:
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
+            if rank.plan.get("cores"):
+                os.sched_setaffinity(0, rank.plan["cores"])
+
+        output = self._open_pipe(rank)
+        try:
+            child = subprocess.Popen(
+                list(map(to_bytes, argv)),
+                cwd=to_bytes(self._plan["cwd"]),
+                env=environment_bytes(environ),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=settle,
+            )
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            os.write(output, to_bytes(f"cannot start {argv[0]}: {type(error).__name__}: {error}"[:4000] + "\n"))
+            self.ended(rank, 127 if isinstance(error, FileNotFoundError) else 126)
+        else:
+            self._children.append(child)
+            rank.started(child.pid)
+        finally:
+            os.close(output)
+
+    def _open_pipe(self, rank: Rank) -> int:
+        """One pipe for stdout and stderr together keeps their order."""
+        rank.pipe, output = os.pipe()
+        os.set_blocking(rank.pipe, False)
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(rank.pipe, _F_SETPIPE_SZ, PIPE_BYTES)
+        self._loop.watch(rank.pipe, lambda: self._read(rank))
+        return output
+
+    def _drain(self, rank: Rank) -> None:
+        # Bounded, since a leftover child may go on writing.
+        for _ in range(8):
+            if not self._read(rank):
+                break
+
+    def _read(self, rank: Rank) -> bool:
+        if rank.pipe is None:
+            return False
+        try:
+            data = os.read(rank.pipe, PIPE_BYTES)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._loop.forget(rank.pipe)
+            os.close(rank.pipe)
+            rank.pipe = None
+            return False
+        self.flooding = self.flooding or len(data) > PIPE_BYTES // 8
+        rank.output_bytes += len(data)
+        if rank is self.launcher:
+            rank.last_output = (rank.last_output + data)[-4096:]
+        self._log(Record(time.time(), rank.number, logfile.OUTPUT, data))
+        return True

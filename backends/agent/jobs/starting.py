@@ -1,0 +1,134 @@
+"""Prepare a part, and then either commit it or roll it back."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import threading
+from typing import TYPE_CHECKING, Any, Iterator
+
+from ..children import start_python
+from ..loader import bundled_sources
+from ..request import Refusal, Request, operation
+from . import control
+from .folder import PLAN, RECORD, RESERVE, PartFolder
+from .operations import active, part_folder
+from .ranks import SHIM
+from .spool import RESERVE_BYTES
+
+if TYPE_CHECKING:
+    from ..serve import Agent
+
+
+class _Prepared:
+    """The supervisors that wait for a commit. Each gives up when its stdin closes, as it does when this agent ends."""
+
+    def __init__(self, _: "Agent") -> None:
+        self.children: "dict[str, subprocess.Popen[bytes]]" = {}
+
+    def release(self, folder: PartFolder) -> bool:
+        child = self.children.pop(folder.path, None)
+        if child and child.stdin:
+            with contextlib.suppress(OSError):
+                child.stdin.close()
+        return child is not None
+
+    def close(self) -> None:
+        for child in self.children.values():
+            if child.stdin:
+                child.stdin.close()
+
+
+@operation
+def prepare(request: Request, job: str, attempt: int, plan: "dict[str, Any]", stay: bool) -> "int | None":
+    """Start the supervisor, and give the first node's link port. With `stay` this agent lasts as long as it does."""
+    folder = part_folder(request, job, attempt)
+    os.makedirs(folder.parent, mode=0o700, exist_ok=True)
+    with _launch_lock(folder.parent):
+        for other in active(request):
+            if other["job"] == job:
+                raise Refusal("another attempt of this job is still running here")
+            if set(other["holds"]) & set(plan["holds"]):
+                raise Refusal(f"job {other['job']} ({other['name']}) holds some of these GPUs")
+        try:
+            os.mkdir(folder.path, 0o700)
+        except FileExistsError:
+            raise Refusal("somebody else has already started this attempt of the job") from None
+        try:
+            folder.write(PLAN, dict(plan, mark=os.urandom(16).hex()))
+            folder.write_bytes(RECORD, request.blob)
+            # Random, so that a compressing file system sets the space aside too.
+            folder.write_bytes(RESERVE, os.urandom(RESERVE_BYTES))
+            if plan["launcher"]:
+                folder.write_bytes(SHIM, bundled_sources()["jobs/shim.py"].encode())
+            return _start_supervisor(request, folder, stay)
+        except (OSError, Refusal) as error:
+            request.shared(_Prepared).release(folder)
+            shutil.rmtree(folder.path, ignore_errors=True)
+            if isinstance(error, OSError):
+                raise Refusal(f"cannot write the job's folder {folder.path}: {error.strerror}") from error
+            raise
+
+
+@operation
+def join(request: Request, job: str, attempt: int, link_port: int) -> None:
+    """A step of its own, so that a node whose commit never comes can still tell the others."""
+    control.ask(part_folder(request, job, attempt), "join", link_port=link_port)
+
+
+@operation
+def commit(request: Request, job: str, attempt: int) -> None:
+    folder = part_folder(request, job, attempt)
+    control.ask(folder, "commit")
+    request.shared(_Prepared).release(folder)
+
+
+@operation
+def roll_back(request: Request, job: str, attempt: int) -> None:
+    """Leave no trace of a part that this agent prepared and did not commit."""
+    folder = part_folder(request, job, attempt)
+    with _launch_lock(folder.parent):
+        if not request.shared(_Prepared).release(folder):
+            return
+    with contextlib.suppress(control.NoSupervisor):
+        while not request.cancelled.wait(0.02):
+            control.ask(folder, "dismiss")
+    shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def _start_supervisor(request: Request, folder: PartFolder, stay: bool) -> "int | None":
+    environ = request.agent.environ
+    label = f"clusterconsole-supervisor {folder.job}"
+    with open(os.open(folder.file("supervisor.log"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as log:
+        child = start_python("jobs.daemon:main", label, environ, stderr=log, cwd="/", start_new_session=True)
+    assert child.stdin and child.stdout
+    request.shared(_Prepared).children[folder.path] = child
+    order = {"folder": [folder.parent, folder.job, folder.attempt], "environ": environ, "detach": not stay}
+    child.stdin.write(json.dumps(order).encode() + b"\n")
+    child.stdin.flush()
+    with child.stdout:
+        line = child.stdout.readline()
+    reaper = threading.Thread(target=child.wait, daemon=True)
+    reaper.start()
+    if stay:
+        request.agent.lingering.append(reaper.join)
+    if not line:
+        said = folder.read_bytes("supervisor.log").decode(errors="replace").strip().rpartition("\n")[2]
+        raise Refusal(f"the supervisor did not start: {said or 'it was killed'}")
+    outcome = json.loads(line.decode())
+    if "error" in outcome:
+        raise Refusal(outcome["error"])
+    port: "int | None" = outcome["link_port"]
+    return port
+
+
+@contextlib.contextmanager
+def _launch_lock(folder: str) -> "Iterator[None]":
+    """Two launches must not both find the same GPUs free."""
+    with open(os.path.join(folder, ".lock"), "ab") as file:
+        # Some shared file systems are mounted without locks.
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

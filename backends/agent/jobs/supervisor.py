@@ -1,0 +1,238 @@
+"""Owns one node's ranks, from before they start until nothing of them is left."""
+
+import os
+import threading
+import time
+from typing import Any
+
+from ..environ import to_text
+from ..request import Refusal
+from . import logfile, processes
+from .control import socket_name
+from .folder import RESERVE, STACKS, PartFolder
+from .link import Link, News
+from .logfile import Record
+from .loop import Loop
+from .progress import FLAG_AFTER_S, Progress, stalled_for
+from .ranks import SHIM, Rank, Ranks, describe_exit
+from .spool import RESERVE_BYTES, RankFiles, Segments, Spool, StatusWriter
+from .teardown import Teardown
+
+# The culprit often exits after its victims, so ranks get this long to end by themselves.
+SETTLE_S = 1.5
+# Long enough for every node to hear of a stop before any rank dies of it.
+STOP_DELAY_S = 0.15
+SAMPLE_INTERVAL_S = 0.5
+FLUSH_LIMIT_S = 5.0
+STACKS_LIMIT_S = 4.0
+
+_WHY = {
+    "rank-failed": "after a rank failed",
+    "peer-failed": "after a failure on another node",
+    "stopped": "because the job was stopped",
+    "hung": "because the job made no progress",
+    None: "to what the ranks left behind",
+}
+
+
+class Supervisor:
+    def __init__(self, loop: Loop, folder: PartFolder, plan: "dict[str, Any]") -> None:
+        self.link = Link()
+        self.state = "starting"
+        self.ending: "str | None" = None
+        self.detail: "str | None" = None
+        self.ended_at: "float | None" = None
+        self.progress = Progress(folder.path, plan["hook"])
+        self.ranks = Ranks(loop, plan, self._log, self._rank_ended)
+        self._folder = folder
+        self._plan = plan
+        self._machine = processes.machine()
+        self._spools = [Spool(Segments(folder.path, plan["log_limit_bytes"]).take)]
+        if plan["rank_log"]:
+            self._spools.append(Spool(RankFiles(plan["rank_log"], [rank.number for rank in self.ranks.all]).take))
+        self._writer = StatusWriter(folder)
+        self._published: "dict[str, Any] | None" = None
+        self._pulse: "dict[str, Any] | None" = None
+        self._stalled_s = 0.0
+        self._sample_at = 0.0
+        self._signal_at: "float | None" = None
+        self._teardown: "Teardown | None" = None
+        self._stack_taker: "threading.Thread | None" = None
+        self._flush_by: "float | None" = None
+        self._grace_s: float = plan["stop_grace_s"]
+        # Grows whenever the status changes in more than the ranks' progress.
+        self.revision = int(time.time() * 1000)
+
+    @property
+    def is_stored(self) -> bool:
+        return self._writer.is_flushed and all(spool.is_flushed for spool in self._spools)
+
+    def commit(self, environ: "dict[str, str]") -> None:
+        if self.state != "starting" or self.ending:
+            raise Refusal("the job ended before its ranks could start here")
+        self.state = "running"
+        self.ranks.start(environ, self.progress.environment, [self._folder.file(SHIM), socket_name(self._folder)])
+        self._sample()
+
+    def end(self, ending: str, detail: "str | None" = None, force: bool = False) -> None:
+        """The first reason stands. A part whose ranks have all succeeded has nothing left to end."""
+        if self._signal_at is None and not self.ended_at:
+            self.ending, self.detail = ending, detail
+            waits = ending in ("rank-failed", "peer-failed", "launcher-failed")
+            self._signal_at = time.monotonic() + (SETTLE_S if waits else STOP_DELAY_S)
+            if ending == "hung":
+                self._signal_at += STACKS_LIMIT_S
+                self._stack_taker = threading.Thread(target=self._keep_stacks, daemon=True)
+                self._stack_taker.start()
+        if force:
+            self._grace_s, self._signal_at = 0, 0
+            if self._teardown:
+                self._teardown.hurry()
+
+    def take_over(self, status: "dict[str, Any]") -> None:
+        """Finish for a supervisor that was killed. Its orphans are now this process's children."""
+        for rank, stored in zip(self.ranks.all, status["ranks"]):
+            for key in ("pid", "start_ticks", "started_at", "ended_at", "exit_code", "signalled_at"):
+                setattr(rank, key, stored[key])
+            # They lost their pipes with the supervisor, so how they end now is not their doing.
+            if rank.is_running:
+                rank.signalled_at = rank.signalled_at or time.time()
+        if status["ended_at"]:
+            self.state, self.ending, self.detail = status["state"], status["ending"], status["detail"]
+            self.ended_at, self._published = status["ended_at"], self._summary()
+            return
+        self.state = "running"
+        self._note(logfile.GAP, "the supervisor was killed; output from here on is lost")
+        self.end(status["ending"] or "supervisor-lost", status["detail"] or "the supervisor was killed")
+
+    def advance(self) -> None:
+        """Called at every turn of the loop."""
+        self.ranks.reap()
+        news = self.link.news
+        if news:
+            failed = news.outcome == "failed"
+            self.end("peer-failed" if failed else news.outcome, f"a failure on {news.origin}" if failed else None)
+        if time.monotonic() >= self._sample_at:
+            self._sample()
+        if not self.ended_at:
+            self._wind_down()
+        outcome = self.ending if self.ending in (None, "stopped", "hung") else "failed"
+        self.link.tell(News(outcome, self._plan["node"]) if outcome else None, bool(self.ended_at), self._pulse)
+        summary = self._summary()
+        if summary != self._published:
+            self._published = summary
+            self.revision += 1
+            self._writer.put(self.status(), final=bool(self.ended_at))
+
+    def status(self) -> "dict[str, Any]":
+        status = self._summary()
+        reports = self.progress.reports()
+        for rank in status["ranks"]:
+            rank["progress"] = reports.get(rank["rank"], {})
+        return dict(status, revision=self.revision, pulse=self._pulse, machine=self._machine, supervisor=os.getpid())
+
+    def _summary(self) -> "dict[str, Any]":
+        problems = [f"cannot write the log: {spool.error}" for spool in self._spools if spool.error]
+        if any(spool.has_dropped for spool in self._spools):
+            problems.append("some output was dropped, because the disk was full or too slow")
+        link_warning = self.link.warning()
+        ended = bool(self.ended_at)
+        return {
+            "state": self.state,
+            "ending": self.ending,
+            "detail": self.detail,
+            "ended_at": self.ended_at,
+            "ranks": [rank.status() for rank in self.ranks.all],
+            "survivors": sorted(process.pid for process in self._teardown.left) if self._teardown and ended else [],
+            "warnings": [*problems, link_warning] if link_warning and not ended else problems,
+            "is_stalled": self._stalled_s >= FLAG_AFTER_S and not ended,
+            "lost_links": [] if ended else self.link.lost(),
+        }
+
+    def _sample(self) -> None:
+        self._sample_at = time.monotonic() + SAMPLE_INTERVAL_S
+        pids = self.ranks.running_pids()
+        # The reports are evidence, so they stay as they were when the first signal went out.
+        if self.state == "running" and not self._teardown:
+            self.progress.sample(pids, {rank.number: rank.output_bytes for rank in self.ranks.all if rank.is_running})
+        self._pulse = self.progress.pulse() if pids and not self.ending else None
+        self._stalled_s = 0 if self.link.news else stalled_for(self.link.pulses())
+        limit_s = self._plan["hang_timeout_s"]
+        if limit_s and self._stalled_s >= limit_s:
+            self.link.tell(News("hung", self._plan["node"]), bool(self.ended_at), None)
+
+    def _rank_ended(self, rank: Rank) -> None:
+        if rank is self.ranks.launcher:
+            if rank.exit_code or not self.ranks.have_ended:
+                said = to_text(rank.last_output).strip()
+                self.end("launcher-failed", f"torchrun {describe_exit(rank.exit_code or 0)}\n{said}".strip())
+        elif rank.exit_code and rank.signalled_at:
+            self.end("launcher-failed", "torchrun ended its ranks")
+        elif rank.exit_code:
+            self.end("rank-failed")
+
+    def _wind_down(self) -> None:
+        now = time.monotonic()
+        if self._signal_at is None and self.state == "running" and self.ranks.have_ended:
+            # A rank's helper, such as a metrics uploader, may need a moment after the rank.
+            self._signal_at = now + SETTLE_S
+        if self._signal_at is None:
+            return
+        if self._teardown is None:
+            stacks_taken = self._stack_taker is not None and not self._stack_taker.is_alive()
+            if now < self._signal_at and not stacks_taken and _has_children():
+                return
+            self._start_teardown()
+        assert self._teardown
+        if self._flush_by is None and self._teardown.advance():
+            self._close_logs(self._teardown)
+        if self._flush_by is not None and (now > self._flush_by or all(spool.is_flushed for spool in self._spools)):
+            self.ended_at = time.time()
+            self.state = {None: "succeeded", "stopped": "stopped"}.get(self.ending, "failed")
+
+    def _start_teardown(self) -> None:
+        launcher = self.ranks.launcher
+        for rank in [*self.ranks.all, launcher] if launcher else self.ranks.all:
+            if not rank.ended_at:
+                rank.signalled_at = rank.signalled_at or time.time()
+        if _has_children():
+            self._note(logfile.EVENT, f"SIGTERM sent {_WHY.get(self.ending, 'after a failure')}")
+
+        def helpers() -> "set[int]":
+            return self.ranks.shims | {launcher.pid} if launcher and launcher.pid else set()
+
+        self._teardown = Teardown(lambda: processes.descendants([os.getpid()]), self._grace_s, helpers)
+
+    def _close_logs(self, teardown: Teardown) -> None:
+        self.ranks.reap()
+        self.ranks.drain()
+        if teardown.has_killed:
+            self._note(logfile.EVENT, "SIGKILL sent")
+        for process in sorted(teardown.left):
+            self._note(logfile.EXIT, f"pid {process.pid} survived SIGKILL")
+        if self._spools[0].error:
+            self._spools[0].keep_last_words(RESERVE_BYTES // 4)
+            threading.Thread(target=self._folder.remove, args=(RESERVE,), daemon=True).start()
+        self._flush_by = time.monotonic() + FLUSH_LIMIT_S
+
+    def _keep_stacks(self) -> None:
+        stacks = self.progress.stacks(self.ranks.running_pids())
+        try:
+            self._folder.write(STACKS, {"stacks": stacks})
+        except OSError as error:
+            self._note(logfile.EVENT, f"cannot keep the ranks' stacks: {error.strerror}")
+
+    def _note(self, kind: str, text: str) -> None:
+        self._log(Record(time.time(), logfile.NO_RANK, kind, text.encode()))
+
+    def _log(self, record: Record) -> None:
+        for spool in self._spools:
+            spool.put(record)
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True

@@ -1,0 +1,51 @@
+"""End a set of processes: TERM and CONT, a grace period, then KILL."""
+
+import signal
+import time
+from typing import Callable
+
+from . import processes
+from .processes import Process
+
+SCAN_INTERVAL_S = 0.05
+# A process stuck in a driver outlives SIGKILL. It is then reported, and not waited for.
+KILL_LIMIT_S = 10.0
+
+
+class Teardown:
+    """`find` gives the processes that are left, and `helpers` the pids among them that must see the others out."""
+
+    def __init__(
+        self, find: "Callable[[], set[Process]]", grace_s: float, helpers: "Callable[[], set[int]]" = set
+    ) -> None:
+        self.left: "set[Process]" = set()
+        self.has_killed = False
+        self._find = find
+        self._helpers = helpers
+        self._kill_at = time.monotonic() + grace_s
+        self._scan_at = 0.0
+        self._asked: "set[Process]" = set()
+
+    def hurry(self) -> None:
+        self._kill_at = min(self._kill_at, time.monotonic())
+
+    def advance(self) -> bool:
+        """Take the next step; True when there is none."""
+        now = time.monotonic()
+        if now < self._scan_at:
+            return False
+        self._scan_at = now + SCAN_INTERVAL_S
+        # One scan can miss a child whose parent forks and exits during it.
+        self.left = self._find() or self._find()
+        helpers = self._helpers()
+        workers = {process for process in self.left if process.pid not in helpers}
+        if workers and not self._asked & workers and (not self._asked or now < self._kill_at):
+            # What a rank starts while it handles TERM, to save a checkpoint say, is left alone until that rank ends.
+            processes.send(workers, signal.SIGTERM, signal.SIGCONT)
+            self._asked |= workers
+        elif now >= self._kill_at:
+            self.has_killed = self.has_killed or bool(workers)
+            processes.send(workers or self.left, signal.SIGKILL)
+        elif not workers:
+            processes.send(self.left, signal.SIGKILL)
+        return not self.left or now > self._kill_at + KILL_LIMIT_S

@@ -1,0 +1,184 @@
+"""Failure signatures: the built-in ones, and the user's own from signatures.yaml in the settings folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Confidence
+from clusterconsole.backends.paths import config_dir
+from clusterconsole.backends.records import TextEnum
+from clusterconsole.backends.yamlfile import YamlValue, read_yaml
+
+FORMAT_VERSION = 1
+_FILE_NAME = "signatures.yaml"
+_KEYS = ("cause", "class", "match", "unless", "role", "confidence", "blame", "explains", "exit_code", "title", "advice")
+
+
+class Role(TextEnum):
+    """Within one rank's output, each outranks those below it."""
+
+    ROOT = "root"
+    # A root cause, unless another rank had already died.
+    LINK = "link"
+    # A root cause only if no rank has a better one.
+    VAGUE = "vague"
+    # Said by a rank that waited for others to join.
+    ROLL_CALL = "roll-call"
+    TIMEOUT = "timeout"
+    ECHO = "echo"
+    # The name of an error, which counts only if its detail says nothing.
+    WRAPPER = "wrapper"
+    TEARDOWN = "teardown"
+
+
+class Blame(TextEnum):
+    """When the node should be left out of the next run."""
+
+    ALWAYS = "always"
+    # Unless every node of the job has the fault.
+    ALONE = "alone"
+    REPEAT = "repeat"
+    UNHEALTHY = "unhealthy"
+    NEVER = "never"
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    regex: re.Pattern[str]
+    # Text that every match holds, in lower case. Looking for it first makes thousands of ranks ten times quicker.
+    literal: str
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    cause: str
+    cause_class: CauseClass
+    title: str
+    advice: str | None = None
+    role: Role = Role.ROOT
+    confidence: Confidence = Confidence.HIGH
+    blame: Blame = Blame.NEVER
+    # Whether, as an earlier warning, it explains a vague final error.
+    explains: bool = False
+    exit_code: int | None = None
+    match: tuple[Pattern, ...] = ()
+    unless: tuple[Pattern, ...] = ()
+
+
+# None stands for a harmless line.
+_Entry = tuple[str, re.Pattern[str], Signature | None]
+
+
+class Signatures:
+    def __init__(self) -> None:
+        self._by_cause: dict[str, Signature] = {}
+        self._patterns: list[_Entry] = []
+        self._matches = functools.lru_cache(maxsize=4096)(self._find)
+
+    def __getitem__(self, cause: str) -> Signature:
+        return self._by_cause[cause]
+
+    def is_harmless(self, line: str) -> bool:
+        return self._matches(line)[:1] == (None,)
+
+    def match(self, line: str, exit_code: int | None = None) -> Signature | None:
+        return next((found for found in self._matches(line) if not found or found.exit_code in (None, exit_code)), None)
+
+    def add(self, path: Path) -> None:
+        """What is added later is tried first."""
+        document = read_yaml(path, "signatures file")
+        if document.is_null:
+            return
+        version = document.mapping(required=["version"])["version"]
+        if version.integer(1) > FORMAT_VERSION:
+            raise version.error(f"this file has format version {version.text()}", "Upgrade clusterconsole to read it.")
+        top = document.mapping(("version", "signatures", "harmless"))
+        known = dict(self._by_cause)
+        entries: list[_Entry] = [(pattern.literal, pattern.regex, None) for pattern in _patterns(top.get("harmless"))]
+        for entry in top["signatures"].sequence() if "signatures" in top else ():
+            signature = _signature(entry, known)
+            # Only the built-in file, which comes first, has causes that are inferred and not matched.
+            if self._by_cause and not signature.match:
+                raise entry.error(f"{signature.cause} needs the key 'match', with the text to look for")
+            known.setdefault(signature.cause, signature)
+            entries += [(pattern.literal, pattern.regex, signature) for pattern in signature.match]
+        self._by_cause, self._patterns = known, entries + self._patterns
+        self._matches.cache_clear()
+
+    def _find(self, line: str) -> tuple[Signature | None, ...]:
+        lowered = line.lower()
+        return tuple(
+            signature
+            for literal, regex, signature in self._patterns
+            if literal in lowered
+            and regex.search(line)
+            and not (signature and any(pattern.regex.search(line) for pattern in signature.unless))
+        )
+
+
+def built_in_signatures() -> Signatures:
+    signatures = Signatures()
+    signatures.add(Path(__file__).with_name(_FILE_NAME))
+    return signatures
+
+
+def add_user_signatures(signatures: Signatures) -> None:
+    """Raises InputError, and adds nothing, if the user's file is broken."""
+    if (path := config_dir() / _FILE_NAME).exists():
+        signatures.add(path)
+
+
+def _signature(entry: YamlValue, known: Mapping[str, Signature]) -> Signature:
+    values = entry.mapping(_KEYS, required=["cause"])
+    cause = values["cause"].text()
+    if not re.fullmatch(r"\w[\w.-]{0,63}", cause):
+        raise values["cause"].error(f"{cause!r} cannot name a cause", "Use a short id, such as licence-expired.")
+    entry.mapping(required=[] if cause in known else ["class"])
+    fields: dict[str, Any] = {"match": _patterns(values.get("match")), "unless": _patterns(values.get("unless"))}
+    for key, kind in (("class", CauseClass), ("role", Role), ("confidence", Confidence), ("blame", Blame)):
+        if key in values:
+            fields["cause_class" if key == "class" else key] = kind(values[key].choice([each.value for each in kind]))
+    fields |= {key: values[key].text() for key in ("title", "advice") if key in values}
+    if "explains" in values:
+        fields["explains"] = values["explains"].flag()
+    fields["exit_code"] = values["exit_code"].integer(1, 255) if "exit_code" in values else None
+    if cause in known:
+        return dataclasses.replace(known[cause], **fields)
+    role = Role.ECHO if fields["cause_class"] is CauseClass.ECHO else Role.ROOT
+    return Signature(**{"cause": cause, "title": f"failed with {cause}", "role": role, **fields})
+
+
+def _patterns(value: YamlValue | None) -> tuple[Pattern, ...]:
+    if value is None:
+        return ()
+    return tuple(map(_pattern, [value] if isinstance(value.content, str) and not value.is_null else value.sequence()))
+
+
+def _pattern(value: YamlValue) -> Pattern:
+    advice = "Write a Python regular expression in single quotes, with a backslash before a literal ( [ . * + or ?."
+    try:
+        regex = re.compile(value.text(), re.IGNORECASE)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise value.error(f"{value.text()!r} is not a regular expression: {error}", advice) from error
+    if regex.search(""):
+        raise value.error(f"{value.text()!r} would match every line", advice)
+    return Pattern(regex, "" if regex.flags & re.VERBOSE else required_literal(value.text()))
+
+
+def required_literal(pattern: str) -> str:
+    """The longest run of plain text outside groups, classes and repeats. Empty if there is none to rely on."""
+    if re.search(r"\\[xuUN0-9]|\(\?#", pattern):
+        return ""
+    text = re.sub(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", "\0", pattern, flags=re.DOTALL)
+    while (flatter := re.sub(r"\([^()]*\)", "\0", text)) != text:
+        text = flatter
+    if "|" in text:
+        return ""
+    text = re.sub(r".(?:[?*]|\{[^}]*\})", "\0", text, flags=re.DOTALL)
+    return str(max(re.findall(r"[A-Za-z0-9_ :/=,'-]+", text), key=len, default="")).lower()

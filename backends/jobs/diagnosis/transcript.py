@@ -1,0 +1,224 @@
+"""Take the end of a rank's output apart: tracebacks, and the loose lines around them since it last made progress."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from clusterconsole.backends.agent.jobs.progress_rank import is_library
+from clusterconsole.backends.jobs.diagnosis.signatures import Signatures
+from clusterconsole.backends.plaintext import plain
+
+MAX_LINE_CHARS = 1500
+MAX_MESSAGE_LINES = 30
+
+_HEADER = "Traceback (most recent call last)"
+_RANK_MARK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")
+_FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+)(?:, in (?P<function>.*))?$')
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?::.*)?$|(?:\w+\.)+\w+: ")
+_BARE_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception): ")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_ASIDE = re.compile(r"Exception ignored|Exception in thread|--- Logging error|Error in atexit|Call stack:")
+_LOG_LINE = re.compile(r"\[?[EWIF](\d{3,4})? |\[?\d{4}-\d\d-\d\d|terminate called|Fatal Python error|.*NCCL WARN")
+_NOISE = re.compile(r"\s*(frame #\d|wandb:|\W*$|Exception raised from|warnings\.warn\(|Extension modules:)|.* NCCL INFO ")
+_BAR = re.compile(r"\d+%\||\d(it/s|s/it)\b")
+_STEP = re.compile(r"\b(\w+_)?(step|iter|iteration|epoch|batch|update|loss)\b\W{0,12}(\d|nan)", re.IGNORECASE)
+_TROUBLE = re.compile(
+    r"error|exception|fail|fatal|abort|crash|exit|stopp|terminat|shut|saving|saved|warn|signal|kill|clean|what\(\)"
+    r"|time[d ]*out|thread|\[[EW]\d* |^[EW]\d{4} ",
+    re.IGNORECASE,
+)
+
+
+@dataclass(slots=True)
+class Raised:
+    """One exception of a chain."""
+
+    message: list[str] = field(default_factory=list)
+    # The deepest frame in the user's code, such as "train.py:88 in step".
+    place: str | None = None
+
+
+@dataclass(slots=True)
+class Chain:
+    raised: list[Raised]
+    # Whether it unwound to the top of the program, as far as the text shows.
+    uncaught: bool = False
+    # From a thread, a finaliser or the logging module: it did not end the process.
+    aside: bool = False
+    ordinary_after: int = 0
+    # Whether one line of progress follows it. Two streams can be that far out of order.
+    overtaken: bool = False
+
+
+@dataclass(slots=True)
+class Loose:
+    text: str
+    ordinary_after: int = 0
+    overtaken: bool = False
+
+
+@dataclass(slots=True)
+class Transcript:
+    chains: list[Chain] = field(default_factory=list)
+    loose: list[Loose] = field(default_factory=list)
+    last_lines: list[str] = field(default_factory=list)
+
+
+def split_streams(text: str) -> dict[int | None, list[tuple[str, bool]]]:
+    """The lines, each with whether PyTorch marked it, by the rank that it marked them with if there are several."""
+    streams: dict[int | None, list[tuple[str, bool]]] = {}
+    merged = []
+    current: int | None = None
+    for line in plain(text.replace("\r\n", "\n").replace("\r", "\n")).split("\n"):
+        before, *marked = _RANK_MARK.split(line)
+        pieces = [(None, before)] if not marked or _BAR.search(before) or _STEP.search(before) else []
+        pairs = list(zip(marked[::2], marked[1::2], strict=True))
+        pieces += [pair for pair in pairs[:-1] if pair[1]] + pairs[-1:]
+        for mark, piece in pieces:
+            current = current if mark is None else int(mark[:9])
+            entry = (piece if len(piece) <= MAX_LINE_CHARS else f"{piece[:1000]} ... {piece[-495:]}", mark is not None)
+            merged.append(entry)
+            streams.setdefault(current, []).append(entry)
+    return streams if len(streams.keys() - {None}) > 1 else {None: merged}
+
+
+def parse(lines: list[tuple[str, bool]], signatures: Signatures) -> Transcript:
+    parser = _Parser(signatures)
+    for line, marked in lines[_recent_start(lines) :]:
+        parser.feed(line, marked)
+    return parser.finish()
+
+
+def _recent_start(lines: list[tuple[str, bool]]) -> int:
+    """Nothing before the last few steps can matter, and a log is mostly steps."""
+    steps = 0
+    for index in range(len(lines) - 1, -1, -1):
+        line = lines[index][0]
+        steps += not line.startswith(("  ", "│", "wandb")) and bool(_STEP.search(line)) and not _TROUBLE.search(line)
+        if steps > 8:
+            return index
+    return 0
+
+
+class _Parser:
+    def __init__(self, signatures: Signatures) -> None:
+        self._signatures = signatures
+        self._transcript = Transcript()
+        # The exception whose frames, or whose message, the next line may belong to.
+        self._unwinding: Raised | None = None
+        self._speaking: Raised | None = None
+        self._prefix = ""
+        self._continues = self._aside = False
+        self._last_bar: str | None = None
+        self._ordinary = 0
+
+    def feed(self, line: str, marked: bool) -> None:
+        if self._prefix and line.startswith(self._prefix.rstrip()):
+            line = line[len(self._prefix) :]
+        if _HEADER in line:
+            before = line.partition(_HEADER)[0]
+            self._continues |= before.endswith("Original ")
+            self._aside |= bool(_ASIDE.search(before))
+            # Whatever a launcher or logger put before this line, it puts before the frames too.
+            self._prefix = self._prefix or ("" if self._continues or not before.strip() else before)
+            self._begin(uncaught=marked or "─" in before)
+        elif line.strip().startswith(_CHAINED):
+            self._continues, self._speaking = True, None
+        elif frame := _FRAME.match(line):
+            self._frame(frame)
+        elif self._unwinding and (line[:1].isspace() or line[:1] in "│╰"):
+            return
+        elif self._unwinding and _EXCEPTION.match(line) and not _LOG_LINE.match(line):
+            self._speak(line)
+        elif not self._speaking and _BARE_EXCEPTION.match(line) and not self._signatures.is_harmless(line):
+            self._begin(uncaught=marked)
+            self._speak(line)
+        else:
+            self._other(line.rstrip())
+
+    def finish(self) -> Transcript:
+        transcript = self._transcript
+        for chain in transcript.chains:
+            chain.raised = [raised for raised in chain.raised if raised.message]
+        transcript.chains = [chain for chain in transcript.chains if chain.raised]
+        for chain in transcript.chains:
+            chain.ordinary_after += self._ordinary
+        for loose in transcript.loose:
+            loose.ordinary_after += self._ordinary
+        return transcript
+
+    def _begin(self, uncaught: bool) -> None:
+        chains = self._transcript.chains
+        self._unwinding, self._speaking = Raised(), None
+        if not (self._continues and chains):
+            chains.append(Chain([], aside=self._aside))
+        chains[-1].raised.append(self._unwinding)
+        chains[-1].uncaught |= uncaught
+        chains[-1].ordinary_after = -self._ordinary
+        self._continues = self._aside = False
+        self._last_bar = None
+
+    def _frame(self, frame: re.Match[str]) -> None:
+        if not self._unwinding:
+            self._begin(uncaught=False)
+        assert self._unwinding
+        if self._unwinding.place is None and frame["function"] in ("<module>", "_run_module_as_main", "_bootstrap", None):
+            self._transcript.chains[-1].uncaught = True
+        if not is_library(frame["file"]) or self._unwinding.place is None:
+            function = f" in {frame['function']}" if frame["function"] else ""
+            self._unwinding.place = f"{frame['file']}:{frame['line']}{function}"
+
+    def _speak(self, line: str) -> None:
+        assert self._unwinding
+        self._speaking, self._unwinding = self._unwinding, None
+        self._speaking.message.append(line.rstrip())
+        self._remember(line)
+
+    def _other(self, line: str) -> None:
+        if _NOISE.match(line):
+            self._speaking = None
+            return
+        if self._signatures.is_harmless(line):
+            return
+        self._remember(line)
+        self._aside = bool(_ASIDE.search(line))
+        known = self._signatures.match(line) is not None
+        if not known and self._is_progress(line):
+            self._progressed()
+            return
+        ordinary = not known and not line[0].isspace() and not _TROUBLE.search(line) and not _BAR.search(line)
+        if self._speaking and not _LOG_LINE.match(line) and len(self._speaking.message) < MAX_MESSAGE_LINES:
+            self._speaking.message.append(line)
+            # A message may run over a few lines, but not for ever.
+            self._ordinary += ordinary and len(self._speaking.message) > 3
+        else:
+            self._speaking = None
+            self._ordinary += ordinary
+            self._transcript.loose.append(Loose(line.strip(), -self._ordinary))
+
+    def _is_progress(self, line: str) -> bool:
+        if _TROUBLE.search(line):
+            return False
+        if not _BAR.search(line):
+            return bool(_STEP.search(line))
+        # A bar is drawn once more as the program ends, so only one that moves counts.
+        count = re.search(r"\d+/\d+|\d+it\b|\d+%", line.rpartition("|")[2] or line)
+        before, self._last_bar = self._last_bar, count[0] if count else line
+        return before not in (None, self._last_bar)
+
+    def _progressed(self) -> None:
+        """An error that progress follows was handled."""
+        if self._unwinding:
+            return
+        transcript = self._transcript
+        transcript.chains = [chain for chain in transcript.chains if not chain.overtaken]
+        transcript.loose = [loose for loose in transcript.loose if not loose.overtaken]
+        for chain in transcript.chains:
+            chain.overtaken = True
+        for loose in transcript.loose:
+            loose.overtaken = True
+        self._speaking, self._prefix = None, ""
+
+    def _remember(self, line: str) -> None:
+        self._transcript.last_lines[:] = [*self._transcript.last_lines[-2:], line.strip()]

@@ -1,0 +1,197 @@
+"""Follow an attempt: its output, each line once across reconnections, and its status."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any
+
+from clusterconsole.backends.jobs.lines import ChunkKind, LogChunk
+from clusterconsole.backends.jobs.merge import TICK_S, Merger, Tasks, batch_bytes
+from clusterconsole.backends.jobs.observe import STATUS_TIMEOUT_S, decode_part, unseen
+from clusterconsole.backends.jobs.partlog import PartLog
+from clusterconsole.backends.jobs.record import JobRecord, Placement
+from clusterconsole.backends.jobs.status import Ending, JobState, JobStatus, PartStatus
+from clusterconsole.backends.jobs.stop import dismiss, end_part
+from clusterconsole.backends.records import MalformedRecord, decode
+from clusterconsole.backends.transport.pool import SessionPool
+from clusterconsole.backends.transport.target import NodeError
+
+# The ranks' progress reports change all the time, so they are fetched at this pace and not on change.
+REFRESH_S = 2.0
+SLOW_NODE_PATIENCE_S = 2.0
+MAX_RETRY_S = 5.0
+# How long a lost node is waited for once the others have ended: briefly if the job has failed anyway.
+LOST_WAIT_S = 2.0
+LOST_WAIT_AFTER_SUCCESS_S = 60.0
+# The supervisors' link normally passes an end on. We step in when it has not done so by then.
+RELAY_AFTER_S = 0.5
+HANG_RELAY_AFTER_S = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    segment: int
+    offset: int
+    more: bool
+    status: Any = None
+
+
+class Follower:
+    """With `wait` it lasts until the attempt ends. Without, it gives what there is now."""
+
+    def __init__(
+        self,
+        pool: SessionPool,
+        record: JobRecord,
+        *,
+        wait: bool = True,
+        recent: bool = False,
+        output: bool = True,
+        rank: int | None = None,
+    ) -> None:
+        self._pool = pool
+        self._record = record
+        self._wait = wait
+        self._rank = rank
+        self._sources = {p.node for p in record.placements if output and (rank is None or rank in p.ranks)}
+        self._placements = [p for p in record.placements if wait or p.node in self._sources]
+        self._parts = {p.node: unseen(p, None) for p in record.placements}
+        self._logs = {p.node: PartLog(p, recent=recent) for p in self._placements}
+        self._unheard = set(self._logs)
+        self._reading = set(self._logs)
+        self._lost_at: dict[str, float] = {}
+        self._changed = False
+        self._ending_seen_at: float | None = None
+        self._relayed: set[str] = set()
+        self._merger = Merger(self._sources, SLOW_NODE_PATIENCE_S) if wait else Merger(self._sources)
+        self._tasks = Tasks()
+
+    async def events(self) -> AsyncGenerator[LogChunk | JobStatus, None]:
+        """The last event is always the status."""
+        async with self._tasks.owned():
+            for placement in self._placements:
+                self._tasks.start(self._read(placement))
+            if self._wait:
+                self._tasks.start(self._relay())
+            status_at = 0.0
+            while not self._is_over():
+                for chunk in await self._merger.take():
+                    if self._is_wanted(chunk):
+                        yield chunk
+                if self._changed and not self._unheard and time.monotonic() - status_at >= TICK_S:
+                    self._changed, status_at = False, time.monotonic()
+                    yield self._status()
+        for node in sorted(self._reading):
+            for chunk in filter(self._is_wanted, self._logs[node].flush()):
+                yield chunk
+        if self._wait:
+            await dismiss(self._pool, self._status())
+        yield self._status()
+
+    def _status(self) -> JobStatus:
+        return self._record.status(tuple(self._parts.values()))
+
+    def _is_wanted(self, chunk: LogChunk) -> bool:
+        return self._rank is None or chunk.rank == self._rank or (chunk.rank is None and chunk.kind is ChunkKind.NOTE)
+
+    def _is_over(self) -> bool:
+        self._tasks.are_done()
+        if not self._merger.is_empty or not self._reading <= self._lost_at.keys():
+            return False
+        if not self._reading or not self._wait:
+            return True
+        # With every node out of reach it is our own connection that is down, and the job runs on.
+        if len(self._reading) == len(self._parts):
+            return False
+        wait_s = LOST_WAIT_S if self._status().state.ended else LOST_WAIT_AFTER_SUCCESS_S
+        return time.monotonic() - max(self._lost_at.values()) >= wait_s
+
+    async def _read(self, placement: Placement) -> None:
+        node, log = placement.node, self._logs[placement.node]
+        size = batch_bytes(len(self._sources)) if node in self._sources else 0
+        revision, refresh_at, failures, swept = None, 0.0, 0, False
+        while True:
+            try:
+                session = await self._pool.session(node)
+                result, data = await session.exchange(
+                    "jobs.operations.read",
+                    job=self._record.id,
+                    attempt=self._record.attempt,
+                    position=log.position,
+                    size=size,
+                    revision=revision if time.monotonic() < refresh_at else None,
+                    wait_s=REFRESH_S if self._wait else 0,
+                    timeout_s=STATUS_TIMEOUT_S,
+                )
+                answer = decode(_Answer, result)
+                part = None if answer.status is None else decode_part(answer.status, placement, session.clock_offset_s)
+            except (NodeError, MalformedRecord) as error:
+                failures, revision = failures + 1, None
+                # A connection that broke once is simply opened again; a second failure means that the node is lost.
+                if failures > 1 or node in self._unheard:
+                    await self._lose(placement, error.reason if isinstance(error, NodeError) else error.message)
+                    await asyncio.sleep(min(MAX_RETRY_S, failures / 4))
+                continue
+            failures = 0
+            chunks = [log.note("contact is back")] if self._lost_at.pop(node, None) else []
+            if part:
+                revision, refresh_at = answer.status.get("revision"), time.monotonic() + REFRESH_S
+                self._update(part)
+            chunks += log.feed(answer.segment, answer.offset, data, session.clock_offset_s)
+            done = not answer.more and (self._parts[node].state.ended or not self._wait)
+            if done and self._wait and self._parts[node].survivors and not swept:
+                # Its supervisor may have been killed and left ranks behind, which nobody else will end.
+                await self._end(node, Ending.PEER_FAILED, None)
+                done, swept, revision = False, True, None
+            chunks += log.flush() if done else [] if answer.more else log.progress()
+            await self._merger.put(node, chunks, more=answer.more)
+            if done:
+                self._reading.discard(node)
+                return
+
+    async def _lose(self, placement: Placement, reason: str) -> None:
+        node = placement.node
+        if not self._parts[node].state.ended:
+            self._update(unseen(placement, reason, self._parts[node]))
+        if node not in self._lost_at:
+            await self._merger.put(node, [self._logs[node].note(f"cannot read this node's log: {reason}")], more=False)
+            self._lost_at[node] = time.monotonic()
+
+    def _update(self, part: PartStatus) -> None:
+        self._parts[part.node] = part
+        self._unheard.discard(part.node)
+        self._changed = True
+
+    async def _relay(self) -> None:
+        """Do the link's work where a firewall blocks it. It runs by itself, so a slow reader cannot hold it up."""
+        while True:
+            await asyncio.sleep(TICK_S)
+            ending, detail = self._ending_to_relay()
+            for part in self._parts.values():
+                if ending and part.state is JobState.RUNNING and not part.ending and part.node not in self._relayed:
+                    self._relayed.add(part.node)
+                    self._tasks.start(self._end(part.node, ending, detail))
+
+    def _ending_to_relay(self) -> tuple[Ending | None, str | None]:
+        limit_s = self._record.hang_timeout_s
+        if limit_s and not self._unheard and self._status().stalled_s >= limit_s + HANG_RELAY_AFTER_S:
+            return Ending.HUNG, None
+        origin = next((part for part in self._parts.values() if part.ending), None)
+        if origin is None:
+            return None, None
+        self._ending_seen_at = self._ending_seen_at or time.monotonic()
+        if time.monotonic() - self._ending_seen_at < RELAY_AFTER_S:
+            return None, None
+        if origin.ending in (Ending.STOPPED, Ending.HUNG):
+            return origin.ending, None
+        return Ending.PEER_FAILED, f"a failure on {origin.node}"
+
+    async def _end(self, node: str, ending: Ending, detail: str | None) -> None:
+        with contextlib.suppress(NodeError):
+            await end_part(await self._pool.session(node), self._record, ending, detail)
+            return
+        self._relayed.discard(node)

@@ -1,0 +1,93 @@
+"""What is known of an attempt before it starts. Every node keeps a copy, so any one of them can lead to the rest."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import secrets
+import zlib
+from dataclasses import dataclass
+
+from clusterconsole.backends.hosts.host import MAX_SLOTS, Host, Selection
+from clusterconsole.backends.jobs.status import JobStatus, PartStatus
+from clusterconsole.backends.records import MalformedRecord, decode, encode
+from clusterconsole.backends.transport.target import TransportOptions
+
+FORMAT = 1
+MAX_RECORD_BYTES = 64 * 1024 * 1024
+
+# Without the letters that are easily read as digits.
+_LETTERS = "abcdefghjkmnpqrstuvwxyz"
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    node: str
+    first_rank: int
+    rank_count: int
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.rank_count)
+
+
+@dataclass(frozen=True, slots=True)
+class JobRecord:
+    """It holds no secret. A field may be added, with a default, but never renamed."""
+
+    id: str
+    name: str
+    attempt: int
+    created_at: float
+    started_at: float
+    command: str
+    placements: tuple[Placement, ...]
+    # The nodes that it was launched on, spares included, and how they were reached.
+    selection: Selection
+    transport: TransportOptions
+    exclusions_path: str | None = None
+    hang_timeout_s: float | None = None
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(placement.node for placement in self.placements)
+
+    @property
+    def hosts(self) -> tuple[Host, ...]:
+        nodes = set(self.nodes)
+        return tuple(host for host in self.selection.hosts if host.name in nodes)
+
+    def status(self, parts: tuple[PartStatus, ...]) -> JobStatus:
+        return JobStatus(self.id, self.name, self.attempt, self.created_at, self.started_at, self.command, parts)
+
+    def pack(self) -> bytes:
+        return gzip.compress(json.dumps({"format": FORMAT, **encode(self)}).encode(), 6)
+
+
+def unpack_record(data: bytes) -> JobRecord:
+    try:
+        content = json.loads(zlib.decompressobj(wbits=31).decompress(data, MAX_RECORD_BYTES))
+        newer = content["format"] > FORMAT
+    except (zlib.error, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise MalformedRecord("the job's record is damaged") from error
+    if newer:
+        raise MalformedRecord("the job was started by a newer clusterconsole; upgrade this one")
+    record = decode(JobRecord, content)
+    if not is_job_id(record.id) or record.attempt < 0 or not _is_placed_on_its_hosts(record):
+        raise MalformedRecord("the job's record is damaged")
+    return record
+
+
+def _is_placed_on_its_hosts(record: JobRecord) -> bool:
+    counts_fit = all(0 < placement.rank_count <= MAX_SLOTS for placement in record.placements)
+    return counts_fit and 0 < len(record.placements) == len(record.hosts)
+
+
+def new_job_id() -> str:
+    """It starts with a letter, so nothing reads it as a number."""
+    return secrets.choice(_LETTERS) + "".join(secrets.choice(_LETTERS + "23456789") for _ in range(7))
+
+
+def is_job_id(text: str) -> bool:
+    """Ids come from nodes and name folders here, so they are checked."""
+    return 0 < len(text) <= 64 and text.isascii() and text.isalnum()

@@ -1,0 +1,1 @@
+"""Measurements against the speed targets and the peers. Run `python -m benchmarks --help` in the checkout."""

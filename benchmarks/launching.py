@@ -1,0 +1,83 @@
+"""How soon ranks run: after the command, and after a fault."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import statistics
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.figures import Figure, require
+from benchmarks.rig import RANKS, Rig, Run, Timing, equal_config, in_turn, ours, pdsh_environment
+from tests.support.lab import free_port
+
+RECOVERY_NODES = 3
+
+
+def startup(rig: Rig) -> Iterator[Figure]:
+    """From the command to the first rank running on 2 nodes, against the DeepSpeed launcher."""
+    rig.need("pdsh", "deepspeed", "unshare")
+    # When interrupted, DeepSpeed kills by name on its nodes, which are this machine. So it and they see no one else.
+    user = [] if os.geteuid() == 0 else ["--map-current-user"]
+    namespace = ["unshare", *user, "--pid", "--fork", "--mount-proc", "--kill-child"]
+    inner = rig.folder / "namespace"
+    inner.mkdir()
+    run = rig.run(
+        [*namespace, sys.executable, "-m", __name__, inner, int(rig.quick)], {"PYTHONPATH": str(RANKS.parents[1])}
+    )
+    for figure in json.loads(run.output.read_text()):
+        yield Figure(**figure)
+
+
+def _startup_in_namespace(rig: Rig) -> Iterator[Figure]:
+    script = RANKS / "first_rank.py"
+    with rig.lab(2) as lab:
+        # DeepSpeed tries the first node with a bare `ssh`, which must find the lab.
+        wrapper = rig.folder / "bin" / "ssh"
+        wrapper.parent.mkdir()
+        wrapper.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {equal_config(lab)} "$@"\n')
+        wrapper.chmod(0o755)
+        env = {**pdsh_environment(equal_config(lab)), "PATH": f"{wrapper.parent}:{rig.environment()['PATH']}"}
+        master = ["--master_addr", lab.address[lab.hosts[0]], "--master_port", free_port()]
+        contenders = {
+            "ours": lambda: _first_rank(rig.run(ours("launch", lab, script))),
+            "DeepSpeed": lambda: _first_rank(rig.run(["deepspeed", "-H", lab.hostfile, *master, script], env)),
+        }
+        us, them = in_turn(contenders, rig.size(3, 1)).values()
+    our_s, their_s = (statistics.median(delay_s for delay_s, _ in results) for results in (us, them))
+    our_cpu_s, their_cpu_s = (Timing.of([run for _, run in results]).cpu_s for results in (us, them))
+    yield Figure("command to first rank, 2 nodes", "s", our_s, "DeepSpeed", their_s, at_most=1 / 4)
+    yield Figure("the whole launch, 2 nodes: client CPU", "s", our_cpu_s, "DeepSpeed", their_cpu_s)
+
+
+def _first_rank(run: Run) -> tuple[float, Run]:
+    starts = re.findall(r"started at ([\d.]+)", run.output.read_text())
+    require(len(starts) == 2, f"{len(starts)} of 2 ranks started")
+    return min(map(float, starts)) - run.started_at, run
+
+
+def recovery(rig: Rig) -> Iterator[Figure]:
+    """From a hardware fault in real DDP training to the last new rank starting, with a spare in use."""
+    rig.need("torchrun")
+    with rig.lab(RECOVERY_NODES + 1) as lab:
+        options = ["--num-nodes", RECOVERY_NODES, "--max-restarts", 1, "--env", "GLOO_SOCKET_IFNAME=lo"]
+        run = rig.run(ours("launch", lab, *options, RANKS / "faulty_ddp.py"))
+    text = run.output.read_text()
+    faults = re.findall(r"fault at ([\d.]+)", text)
+    starts = dict(re.findall(r"attempt 1 on (\S+) started at ([\d.]+)", text))
+    require(len(faults) == 1, "the fault did not happen once")
+    require(set(starts) == set(lab.hosts) - {lab.hosts[1]}, f"the second attempt ran on {sorted(starts)}")
+    require(text.count("attempt 1 begins after step 10") == RECOVERY_NODES, "the job did not resume its checkpoint")
+    delay_s = max(map(float, starts.values())) - float(faults[0])
+    yield Figure(f"fault to new ranks, {RECOVERY_NODES} nodes and a spare", "s", delay_s, at_most=10)
+    yield Figure("both attempts: client CPU", "s", run.cpu_s)
+
+
+if __name__ == "__main__":
+    figures = _startup_in_namespace(Rig(Path(sys.argv[1]), bool(int(sys.argv[2]))))
+    print(json.dumps([asdict(figure) for figure in figures]))
