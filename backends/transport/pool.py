@@ -33,6 +33,10 @@ class SessionPool:
             task = self._opening[name] = asyncio.create_task(self._open(self.targets[name]))
         return await asyncio.shield(task)
 
+    def uses_srun(self, name: str) -> bool:
+        """If so, a supervisor must stay inside its agent's step, and the job ends with its allocation."""
+        return self.options.transport == "srun"
+
     async def lasting_session(self, name: str) -> NodeSession:
         """A session whose agent may start a supervisor that outlives this process."""
         return await self.session(name)
