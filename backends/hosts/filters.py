@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.hosts.host import Host
 from clusterconsole.backends.hosts.hostfile import read_hostfile
-from clusterconsole.backends.hosts.names import parse_slots, quoted, with_port
+from clusterconsole.backends.hosts.names import parse_slots, quoted, unknown_node, with_port
 from clusterconsole.backends.hosts.nodeset import expand
 
 _FORM = "Write nodes joined by @, each with optional GPUs: a@b:0,2 or gpu[1-4]:0-3."
@@ -119,10 +118,7 @@ class _FilterReader:
         hosts = []
         for name in names:
             if name not in self._by_spelling:
-                known = {spelling.lower(): spelling for spelling in list(self._by_spelling)[:2000]}
-                near = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)
-                advice = f"Did you mean {known[near[0]]}?" if near else "`clusterconsole nodes` lists them."
-                raise InputError(f"{quoted(name)} is not one of the nodes", advice)
+                raise unknown_node(name, self._by_spelling)
             hosts += self._by_spelling[name]
         return hosts
 

@@ -67,7 +67,7 @@ def parse_nodeset_hosts(text: str) -> list[Host]:
     """The hosts of a node set on the command line, where `:N` is a port if it looks like one and else a count."""
     hosts = []
     for user, host, number in map(parse_address, expand(text)):
-        if number is None or _looks_like_a_port(number):
+        if number is None or looks_like_a_port(number):
             hosts.append(Host(host, host, user, number and _port(number)))
         else:
             hosts.append(Host(host, host, user, None, number, first_slots(number)))
@@ -167,7 +167,7 @@ def _place_number(number: int, slots: int | None, port: int | None, word: str) -
         raise InputError(f"the line has slots= and port=, so the number in {quoted(word)} can be neither", FORM)
     if slots is not None:
         return slots, number
-    if port is None and _looks_like_a_port(number):
+    if port is None and looks_like_a_port(number):
         raise InputError(
             f"{number} in {quoted(word)} may be a port or a count", f"Write port={number} or slots={number}."
         )
@@ -188,7 +188,7 @@ def _devices(slots: int | None, only: str | None, skip: str | None) -> tuple[tup
     return devices, frozenset()
 
 
-def _looks_like_a_port(number: int) -> bool:
+def looks_like_a_port(number: int) -> bool:
     return number == 22 or number > _MOST_SLOTS_AFTER_A_COLON
 
 

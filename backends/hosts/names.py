@@ -5,7 +5,9 @@ Every host and user passes through here. Neither can start with `-` or hold anyt
 
 from __future__ import annotations
 
+import difflib
 import ipaddress
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -50,6 +52,13 @@ def parse_address(text: str) -> Address:
     return Address(user or None, host, number)
 
 
+def unknown_node(name: str, known: Iterable[str]) -> InputError:
+    candidates = {spelling.lower(): spelling for spelling in itertools.islice(known, 2000)}
+    near = difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=0.8)
+    advice = f"Did you mean {candidates[near[0]]}?" if near else "`clusterconsole nodes` lists them."
+    return InputError(f"{quoted(name)} is not one of the nodes", advice)
+
+
 def with_port(host: str, port: int | None) -> str:
     if port is None:
         return host
@@ -81,9 +90,12 @@ class HostIndex:
     Case and user do not matter, a short name means its dotted forms and the reverse, and no port means every port.
     """
 
-    def __init__(self, hosts: Iterable[Host]) -> None:
+    def __init__(self, hosts: Iterable[Host], default_port: int | None = None) -> None:
+        self._default_port = default_port or 22
+        self._by_name: dict[str, Host] = {}
         self._by_label: dict[str, list[Host]] = defaultdict(list)
         for host in hosts:
+            self._by_name[host.name] = host
             self._by_label[_first_label(canonical(host.host))].append(host)
 
     def find(self, name: str) -> list[Host]:
@@ -92,12 +104,42 @@ class HostIndex:
         except InputError:
             return []
         wanted = canonical(wanted)
-        label = _first_label(wanted)
-        return [
+        found = [
             host
-            for host in self._by_label.get(label, ())
-            if (wanted == label or canonical(host.host) in (wanted, label)) and port in (None, host.port or 22)
+            for host in self._by_label.get(_first_label(wanted), ())
+            if _same_host(wanted, canonical(host.host)) and port in (None, host.port or self._default_port)
         ]
+        named = self._by_name.get(name)
+        return [*found, named] if named and named not in found else found
+
+
+def spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, list[str]]:
+    """For each of `names`, those of `known` that may mean the same node. A port counts only where both have one."""
+    by_label: dict[str, list[tuple[str, str, int | None]]] = defaultdict(list)
+    for name in known:
+        host, port = _host_and_port(name)
+        by_label[_first_label(host)].append((name, host, port))
+    found = {}
+    for name in names:
+        host, port = _host_and_port(name)
+        found[name] = [
+            other
+            for other, other_host, other_port in by_label.get(_first_label(host), ())
+            if _same_host(host, other_host) and (port == other_port or None in (port, other_port))
+        ]
+    return found
+
+
+def _host_and_port(name: str) -> tuple[str, int | None]:
+    try:
+        address = parse_address(name)
+    except InputError:
+        return name, None
+    return canonical(address.host), address.number
+
+
+def _same_host(one: str, other: str) -> bool:
+    return one in (other, _first_label(other)) or other == _first_label(one)
 
 
 def _first_label(host: str) -> str:

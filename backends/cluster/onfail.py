@@ -1,0 +1,68 @@
+"""Run the site's own drain or replace command, on this machine, for a node that failed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from clusterconsole.backends.plaintext import plain
+
+DEADLINE_S = 600.0
+MAX_OUTPUT_BYTES = 16 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class HookRun:
+    node: str
+    # None if it passed its deadline.
+    exit_code: int | None
+    # The end of what it printed.
+    output: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    @property
+    def text(self) -> str:
+        if self.exit_code is None:
+            return f"--on-fail for {self.node} was ended after {DEADLINE_S:g} s"
+        return f"--on-fail ran for {self.node}" if self.ok else f"--on-fail for {self.node} exited {self.exit_code}"
+
+
+async def run_hook(command: str, node: str, variables: Mapping[str, str]) -> HookRun:
+    """What nodes said reaches the command only in `variables`, never as shell text."""
+    try:
+        # A file and not a pipe: the command may leave something running in the background, and that is its right.
+        with tempfile.TemporaryFile() as output:
+            process = await asyncio.create_subprocess_shell(
+                command,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **variables},
+                start_new_session=True,
+            )
+            exit_code = await _wait(process)
+            output.seek(max(0, os.fstat(output.fileno()).st_size - MAX_OUTPUT_BYTES))
+            return HookRun(node, exit_code, plain(output.read(MAX_OUTPUT_BYTES).decode(errors="replace")).strip())
+    except (OSError, ValueError) as error:
+        return HookRun(node, 126, f"cannot start it: {error}")
+
+
+async def _wait(process: asyncio.subprocess.Process) -> int | None:
+    try:
+        code = await asyncio.wait_for(process.wait(), DEADLINE_S)
+        return code if code >= 0 else 128 - code
+    except asyncio.TimeoutError:
+        return None
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()

@@ -1,0 +1,12 @@
+"""The ids and short titles of the checks that load the hardware, in the order in which they run."""
+
+DEEP_CHECKS = {
+    "cpu_stream": "memory bandwidth",
+    "gpu_bw": "GPU bandwidth",
+    "nccl_allreduce": "all-reduce",
+    "nccl_allreduce_ib_loopback": "all-reduce over IB",
+    "ib_bw_gdr": "IB from GPU memory",
+    "ib_bw_non_gdr": "IB from host memory",
+}
+PAIR_CHECK = "pair_bw"
+PAIR_TITLE = "bandwidth to peers"

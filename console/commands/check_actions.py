@@ -1,0 +1,137 @@
+"""What `check` does beside the passive checks: --deep, --pairs, --exclude-failed, --on-fail and --report."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from clusterconsole.backends.atomic import replace_file
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK
+from clusterconsole.backends.health.result import NodeHealth, NodeStatus
+from clusterconsole.backends.hosts.exclusions import is_whole_node, summarised
+from clusterconsole.backends.hosts.nodeset import fold
+from clusterconsole.console.commands.triage import note_history_trouble
+from clusterconsole.console.output import note
+
+if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.deep import Progress
+    from clusterconsole.backends.cluster.facade import Cluster
+
+_BAR_WIDTH = 20
+
+
+@dataclass
+class Outcome:
+    ok: bool = True
+    # Keys for the command's JSON.
+    json: dict[str, Any] = field(default_factory=dict)
+
+    def fail(self, error: ClusterConsoleError) -> None:
+        note(f"clusterconsole: {error}", "fail")
+        self.ok = False
+        self.json.setdefault("errors", []).append(error.message)
+
+
+async def run_deep(
+    cluster: Cluster, names: Sequence[str], *, deep: bool, pairs: bool, only: Collection[str] | None = None
+) -> None:
+    """The results go to `cluster.health`."""
+    if deep and (not only or DEEP_CHECKS.keys() & only):
+        await cluster.deep.run(names, only=only or None, on_progress=_show_progress)
+    if pairs and (not only or PAIR_CHECK in only):
+        await cluster.deep.pairs(names, on_progress=_show_progress)
+
+
+async def act_on_results(
+    cluster: Cluster,
+    healths: Mapping[str, NodeHealth],
+    *,
+    exclude_failed: bool = False,
+    on_fail: str | None = None,
+    report: str | None = None,
+) -> Outcome:
+    """What cannot be done is reported here, so that the results are printed all the same."""
+    outcome = Outcome()
+    if exclude_failed or on_fail:
+        try:
+            await _handle_failures(cluster, healths, exclude_failed, on_fail, outcome)
+        except ClusterConsoleError as error:
+            outcome.fail(error)
+    if report is not None:
+        try:
+            _write_report(Path(report), await cluster.triage.report(healths.values()))
+            note(f"Wrote {report}")
+        except ClusterConsoleError as error:
+            outcome.fail(error)
+    note_history_trouble(cluster)
+    return outcome
+
+
+async def _handle_failures(
+    cluster: Cluster, healths: Mapping[str, NodeHealth], exclude: bool, command: str | None, outcome: Outcome
+) -> None:
+    triage = cluster.triage
+    reasons = await triage.not_yet_excluded(await triage.failures(healths.values()))
+    if handled := [name for name, health in healths.items() if health.failed and name not in reasons]:
+        note(f"Left alone, as what failed is already excluded: {fold(handled)}")
+    if unreached := [name for name, health in healths.items() if health.status is NodeStatus.UNREACHABLE]:
+        note(f"Left alone, as the fault may be at this end: {fold(unreached)} (unreachable)")
+    if exclude:
+        outcome.json["excluded"] = []
+        made = await triage.auto_exclude(reasons)
+        outcome.json["excluded"] = [entry.node for entry in made]
+        for target, text in summarised(made):
+            note(f"Excluded {target}: {text}")
+        if made and cluster.selection.num_nodes:
+            await _note_spares(cluster, healths, reasons, cluster.selection.num_nodes, outcome)
+    if command:
+        runs = await triage.run_on_fail(command, reasons)
+        outcome.json["on_fail"] = [{"node": run.node, "exit_code": run.exit_code, "output": run.output} for run in runs]
+        for run in runs:
+            note(run.text, None if run.ok else "fail")
+            for line in run.output.splitlines():
+                note(f"  {line}")
+            outcome.ok &= run.ok
+
+
+async def _note_spares(
+    cluster: Cluster, healths: Mapping[str, NodeHealth], dropped: Collection[str], count: int, outcome: Outcome
+) -> None:
+    out = {entry.node for entry in await cluster.triage.exclusions() if is_whole_node(entry)}
+    unreached = {name for name, health in healths.items() if health.status is NodeStatus.UNREACHABLE}
+    before = [name for name in cluster.names if name in dropped or (name not in out and name not in unreached)]
+    after = [name for name in before if name not in out][:count]
+    first = set(before[:count])
+    outcome.json["spares_used"] = spares = [name for name in after if name not in first]
+    if spares:
+        note(f"In the first {count} nodes, {fold(spares)} now stands in for {fold(first & out)}.")
+    if len(after) < count:
+        note(f"Only {len(after)} nodes are left, and --num-nodes asks for {count}.", "warn")
+
+
+def _write_report(path: Path, text: str) -> None:
+    if not path.exists() or path.is_file():
+        replace_file(path, text.encode())
+        return
+    # Such as /dev/stdout or a pipe, which must not be replaced.
+    try:
+        with path.open("ab") as file:
+            file.write(text.encode())
+    except OSError as error:
+        raise ClusterConsoleError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _show_progress(progress: Progress) -> None:
+    """A bar that redraws on a terminal. Elsewhere, a line as each step starts."""
+    if not sys.stderr.isatty():
+        if progress.done == 0:
+            note(f"Running {progress.text}")
+        return
+    filled = _BAR_WIDTH * progress.done // max(1, progress.total)
+    bar = f"[{'#' * filled:<{_BAR_WIDTH}}] {progress.done}/{progress.total} {progress.text}"
+    sys.stderr.write(f"\r\x1b[K{bar[:79] if progress.done < progress.total else ''}")
+    sys.stderr.flush()
