@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
+import math
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from clusterconsole.backends.jobs.record import JobRecord, is_job_id, unpack_record
+from clusterconsole.backends.jobs.record import JobRecord, is_job_id, names_only_hosts, unpack_record
 from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.records import MalformedRecord, decode
 from clusterconsole.backends.transport.pool import SessionPool
-from clusterconsole.backends.transport.session import NodeSession
-from clusterconsole.backends.transport.target import NodeError
+from clusterconsole.backends.transport.target import NodeDown, NodeError, Step
 
 LISTING_TIMEOUT_S = 15.0
+STRAGGLER_S = 5.0
+REST_S = 15.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +48,15 @@ class Directory:
         self._pool = pool
         self._listings: dict[str, _Listing] = {}
         self._records: dict[tuple[str, int], JobRecord] = {}
+        # Each node that was down, with the reason and the time before which it is not dialled again.
+        self._resting: dict[str, tuple[str, float]] = {}
 
     async def look(self, nodes: Iterable[str]) -> Sightings:
         parts: dict[tuple[str, int], dict[str, PartEntry]] = {}
         errors = {}
-        for node, listing in (await self._pool.each(nodes, self._list)).items():
-            if isinstance(listing, NodeError):
-                errors[node] = listing.reason
+        for node, listing in (await self._list_all(list(nodes))).items():
+            if isinstance(listing, str):
+                errors[node] = listing
                 continue
             for entry in listing.parts:
                 if is_job_id(entry.job):
@@ -64,17 +70,51 @@ class Directory:
                 break
             try:
                 session = await self._pool.session(node)
-                record = unpack_record((await session.exchange("jobs.operations.record", job=job_id, attempt=attempt))[1])
+                record = unpack_record(
+                    (await session.exchange("jobs.operations.record", job=job_id, attempt=attempt))[1]
+                )
             except (NodeError, MalformedRecord):
                 continue
-            if (record.id, record.attempt) == (job_id, attempt):
+            if (record.id, record.attempt) == (job_id, attempt) and names_only_hosts(record):
                 self._records[job_id, attempt] = record
         return self._records.get((job_id, attempt))
 
-    async def _list(self, session: NodeSession) -> _Listing:
-        known = self._listings.get(session.name)
-        answer = await session.call(
-            "jobs.operations.listing", digest=known.digest if known else None, timeout_s=LISTING_TIMEOUT_S
-        )
-        listing = self._listings[session.name] = known if known and answer is None else decode(_Listing, answer)
+    async def _list_all(self, nodes: list[str]) -> dict[str, _Listing | str]:
+        """A dead node would hold up every answer for a whole connection timeout, so stragglers are given up."""
+        answers: dict[str, _Listing | str] = {}
+        answered_at = math.inf
+
+        async def ask(node: str) -> None:
+            nonlocal answered_at
+            answers[node] = await self._list(node)
+            if not isinstance(answers[node], str):
+                answered_at = time.monotonic()
+
+        tasks = {asyncio.create_task(ask(node)) for node in nodes}
+        try:
+            while tasks and time.monotonic() - answered_at < STRAGGLER_S:
+                done, tasks = await asyncio.wait(tasks, timeout=STRAGGLER_S / 4)
+                for task in done:
+                    task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+        return {node: answers.get(node, "no answer yet") for node in nodes}
+
+    async def _list(self, node: str) -> _Listing | str:
+        reason, until = self._resting.get(node, ("", 0))
+        if time.monotonic() < until:
+            return reason
+        known = self._listings.get(node)
+        try:
+            answer = await (await self._pool.session(node)).call(
+                "jobs.operations.listing", digest=known.digest if known else None, timeout_s=LISTING_TIMEOUT_S
+            )
+            listing = self._listings[node] = known if known and answer is None else decode(_Listing, answer)
+        except NodeError as error:
+            if isinstance(error, NodeDown) and error.step is not Step.CONNECTION:
+                self._resting[node] = error.reason, time.monotonic() + REST_S
+            return error.reason
+        except MalformedRecord as error:
+            return error.message
         return listing

@@ -41,6 +41,7 @@ class Journal:
 
     def __init__(self) -> None:
         self._folder = state_dir() / "launches"
+        self._records: dict[tuple[str, int], JobRecord] = {}
 
     def job_ids(self) -> list[str]:
         with contextlib.suppress(OSError):
@@ -52,16 +53,13 @@ class Journal:
         with contextlib.suppress(OSError, ValueError, MalformedRecord):
             if attempt is None:
                 attempt = max(int(path.name.split(".")[1]) for path in self._job(job_id).glob("attempt.*.json.gz"))
-            return unpack_record((self._job(job_id) / f"attempt.{attempt}.json.gz").read_bytes())
+            if (job_id, attempt) not in self._records:
+                self._records[job_id, attempt] = unpack_record(self._record_path(job_id, attempt).read_bytes())
+            return self._records[job_id, attempt]
         return None
 
     def keep_record(self, record: JobRecord) -> None:
-        replace_file(self._job(record.id) / f"attempt.{record.attempt}.json.gz", record.pack(), 0o600)
-
-    def drop_record(self, record: JobRecord) -> None:
-        with contextlib.suppress(OSError):
-            (self._job(record.id) / f"attempt.{record.attempt}.json.gz").unlink()
-            self._job(record.id).rmdir()
+        replace_file(self._record_path(record.id, record.attempt), record.pack(), 0o600)
 
     def outcome(self, job_id: str, attempt: int) -> Outcome | None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, MalformedRecord):
@@ -90,13 +88,13 @@ class Journal:
             return None
         return ControllerState.DEAD
 
-    def take_control(self, job_id: str) -> int:
-        """A descriptor that marks its holder as the job's controller for as long as it is open."""
+    def take_control(self, job_id: str) -> int | None:
+        """A descriptor that marks its holder as the job's controller while it is open; None if the disk is full."""
         try:
             self._job(job_id).mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self._lock_path(job_id), os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise ClusterConsoleError(f"cannot write to {self._job(job_id)}: {error.strerror}") from error
+        except OSError:
+            return None
         # `controller` holds the lock for an instant when it looks.
         for _ in range(50):
             try:
@@ -111,10 +109,15 @@ class Journal:
         os.close(descriptor)
         raise ClusterConsoleError(f"job {job_id} already has a controller")
 
-    def give_up_control(self, job_id: str, descriptor: int) -> None:
-        with contextlib.suppress(OSError):
-            self._lock_path(job_id).unlink()
-        os.close(descriptor)
+    def give_up_control(self, job_id: str, descriptor: int | None) -> None:
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                self._lock_path(job_id).unlink()
+                self._job(job_id).rmdir()
+            os.close(descriptor)
+
+    def _record_path(self, job_id: str, attempt: int) -> Path:
+        return self._job(job_id) / f"attempt.{attempt}.json.gz"
 
     def _lock_path(self, job_id: str) -> Path:
         return self._job(job_id) / "controller.lock"

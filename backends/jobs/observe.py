@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +16,12 @@ from clusterconsole.backends.transport.target import NodeError
 STATUS_TIMEOUT_S = 15.0
 
 
-async def observe(pool: SessionPool, record: JobRecord) -> JobStatus:
-    placements = {placement.node: placement for placement in record.placements}
+async def observe(pool: SessionPool, record: JobRecord, unreachable: Mapping[str, str] | None = None) -> JobStatus:
+    """`unreachable` gives the reason for each node that has just failed to answer, and is not waited for again."""
+    down = {node: NodeError(node, reason) for node, reason in (unreachable or {}).items()}
+    placements = {placement.node: placement for placement in record.placements if placement.node not in down}
     answers = await pool.each(placements, lambda session: ask_part(session, record, placements[session.name]))
-    return status_from(record, answers)
+    return status_from(record, {**down, **answers})
 
 
 def status_from(record: JobRecord, answers: dict[str, PartStatus | NodeError]) -> JobStatus:

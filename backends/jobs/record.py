@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import gzip
+import hashlib
 import json
 import secrets
 import zlib
 from dataclasses import dataclass
 
+from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.hosts.host import MAX_SLOTS, Host, Selection
+from clusterconsole.backends.hosts.names import parse_address, with_port
 from clusterconsole.backends.jobs.status import JobStatus, PartStatus
 from clusterconsole.backends.records import MalformedRecord, decode, encode
 from clusterconsole.backends.transport.target import TransportOptions
@@ -47,6 +50,9 @@ class JobRecord:
     transport: TransportOptions
     exclusions_path: str | None = None
     hang_timeout_s: float | None = None
+    max_restarts: int = 0
+    # The `--on-fail` command rests on the nodes and runs here, so it is trusted only if it matches this.
+    on_fail_digest: str | None = None
 
     @property
     def nodes(self) -> tuple[str, ...]:
@@ -56,6 +62,10 @@ class JobRecord:
     def hosts(self) -> tuple[Host, ...]:
         nodes = set(self.nodes)
         return tuple(host for host in self.selection.hosts if host.name in nodes)
+
+    @property
+    def world_size(self) -> int:
+        return sum(placement.rank_count for placement in self.placements)
 
     def status(self, parts: tuple[PartStatus, ...]) -> JobStatus:
         return JobStatus(self.id, self.name, self.attempt, self.created_at, self.started_at, self.command, parts)
@@ -81,6 +91,22 @@ def unpack_record(data: bytes) -> JobRecord:
 def _is_placed_on_its_hosts(record: JobRecord) -> bool:
     counts_fit = all(0 < placement.rank_count <= MAX_SLOTS for placement in record.placements)
     return counts_fit and 0 < len(record.placements) == len(record.hosts)
+
+
+def names_only_hosts(record: JobRecord) -> bool:
+    """A record from a node is held to the rules of a hostfile before we connect to anything that it names."""
+    try:
+        return all(
+            parse_address(f"{host.user}@{host.host}" if host.user else host.host).host == host.host
+            and host.name in (host.host, with_port(host.host, host.port))
+            for host in record.selection.hosts
+        )
+    except InputError:
+        return False
+
+
+def digest(command: str | None) -> str | None:
+    return hashlib.sha256(command.encode("utf-8", "surrogateescape")).hexdigest() if command else None
 
 
 def new_job_id() -> str:

@@ -115,6 +115,10 @@ class JobStatus:
         return JobState.SUCCEEDED if states == {JobState.SUCCEEDED} else JobState.STOPPED
 
     @property
+    def has_started(self) -> bool:
+        return any(part.state is JobState.RUNNING or part.state.ended for part in self.parts)
+
+    @property
     def ended_at(self) -> float | None:
         return max((part.ended_at or 0 for part in self.parts), default=0) or None if self.state.ended else None
 
@@ -124,7 +128,9 @@ class JobStatus:
         lost = {node for part in self.parts for node in part.lost_links}
         # A node that neither we nor its peers can reach does not keep the others going.
         working = [
-            part for part in self.parts if part.state is not JobState.SUCCEEDED and not (part.error and part.node in lost)
+            part
+            for part in self.parts
+            if part.state is not JobState.SUCCEEDED and not (part.error and part.node in lost)
         ]
         pulses = [dict(part.pulse) for part in working if part.pulse]
         return stalled_for(pulses) if len(pulses) == len(working) else 0.0

@@ -97,5 +97,9 @@ class LaunchSpec:
     def runs_python(self) -> bool:
         return self.module or (not self.no_python and (self.deepspeed or self.command[0].endswith(".py")))
 
+    @property
+    def needs_controller(self) -> bool:
+        return bool(self.max_restarts or self.on_fail)
+
     def ignores(self, check: str) -> bool:
         return check in self.ignore

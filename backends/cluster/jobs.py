@@ -1,0 +1,198 @@
+"""Everything that can be done with jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import replace
+
+from clusterconsole.backends.cluster import background, relaunch
+from clusterconsole.backends.cluster.facade import Cluster
+from clusterconsole.backends.cluster.launcher import Unwanted, narrowed, prepare_attempt, start_attempt
+from clusterconsole.backends.cluster.reach import Reach
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.hosts.host import Selection
+from clusterconsole.backends.jobs.catalog import Catalog, Listed
+from clusterconsole.backends.jobs.diagnosis.verdict import StackGroup, Verdict
+from clusterconsole.backends.jobs.files import follow_files
+from clusterconsole.backends.jobs.follow import Follower
+from clusterconsole.backends.jobs.journal import ControllerState, Journal
+from clusterconsole.backends.jobs.lines import LogChunk
+from clusterconsole.backends.jobs.observe import observe
+from clusterconsole.backends.jobs.record import JobRecord
+from clusterconsole.backends.jobs.status import Ending, JobState, JobStatus
+from clusterconsole.backends.jobs.stop import end_job
+from clusterconsole.backends.jobs.summary import JobSummary
+from clusterconsole.backends.jobs.verdicts import Verdicts
+from clusterconsole.backends.launch.preview import Preview
+from clusterconsole.backends.launch.spec import LaunchSpec
+from clusterconsole.backends.transport.pool import SessionPool
+
+
+class Jobs:
+    """An `attempt` counts from 0, and None is the latest."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.journal = Journal()
+        self.reach = Reach(cluster)
+        self._cluster = cluster
+        self._verdicts = Verdicts(self.journal)
+        self.catalog = Catalog(cluster.pool, cluster.names, self.journal, self.pool_of, self._verdicts.is_settled)
+
+    def pool_of(self, record: JobRecord) -> SessionPool:
+        return self.reach.cluster(record).pool
+
+    async def preview(
+        self, spec: LaunchSpec, *, only: Sequence[str] | None = None, num_nodes: int | None = None
+    ) -> Preview:
+        """With `only` or `num_nodes`, the selection's own count gives way: None then means all of the nodes."""
+        return await prepare_attempt(self._cluster, spec, narrowed(self._cluster.selection, only, num_nodes))
+
+    async def start(self, preview: Preview) -> JobStatus:
+        """Restarts and `--on-fail` are left to a controller in the background."""
+        if not (preview.plan and preview.spec.needs_controller):
+            return await self.status_of(await self.start_uncontrolled(preview))
+        lock = self.journal.take_control(preview.plan.job_id)
+        try:
+            record = await self.start_uncontrolled(preview)
+        except BaseException:
+            self.journal.give_up_control(preview.plan.job_id, lock)
+            raise
+        background.hand_over(self._cluster, record, preview.spec, preview.spec.max_restarts, lock)
+        return await self.status_of(record)
+
+    async def start_uncontrolled(self, preview: Preview, unwanted: Unwanted | None = None) -> JobRecord:
+        return await start_attempt(preview, self.catalog, self.journal, unwanted)
+
+    async def summaries(self, *, everywhere: bool = False) -> Sequence[JobSummary]:
+        """Newest first. `everywhere` adds the jobs that this machine started on other nodes than the selected ones."""
+        return await asyncio.gather(*map(self._summary, await self.catalog.listing(everywhere=everywhere)))
+
+    async def find(self, text: str | None, *, everywhere: bool = False) -> str:
+        return await self.catalog.find(text, everywhere=everywhere)
+
+    async def status(self, job_id: str, attempt: int | None = None) -> JobStatus:
+        return await self.status_of(await self.catalog.attempt(job_id, attempt))
+
+    async def status_of(self, record: JobRecord, unreachable: Mapping[str, str] | None = None) -> JobStatus:
+        return await observe(self.pool_of(record), record, unreachable)
+
+    async def stop(self, job_id: str, force: bool = False) -> JobStatus:
+        record = await self.catalog.latest(job_id)
+        while True:
+            status = await end_job(self.pool_of(record), record, Ending.STOPPED, force=force)
+            # A controller may have started the next attempt before it could see the stop.
+            if (record := await self.catalog.latest(job_id)).attempt == status.attempt:
+                return status
+
+    async def why(self, job_id: str, attempt: int | None = None) -> Verdict:
+        record = await self.catalog.attempt(job_id, attempt)
+        return await self.judge(record, await self.status_of(record))
+
+    async def judge(self, record: JobRecord, status: JobStatus) -> Verdict:
+        cluster = self.reach.cluster(record)
+
+        async def note_in_history(verdict: Verdict) -> None:
+            for node in {*verdict.blamed_nodes, *([verdict.node] if verdict.node else [])}:
+                kind = "blamed" if node in verdict.blamed_nodes else "job"
+                await cluster.triage.note(node, kind, relaunch.exclusion_reason(record, verdict.summary))
+
+        return await self._verdicts.judge(
+            status, cluster.pool, lambda names: cluster.health.survey(names), note_in_history
+        )
+
+    async def stacks(self, job_id: str) -> Sequence[StackGroup]:
+        from clusterconsole.backends.jobs.diagnosis.stacks import collect_stacks
+
+        record = await self.catalog.latest(job_id)
+        return await collect_stacks(await self.status_of(record), self.pool_of(record))
+
+    async def relaunch_preview(
+        self,
+        job_id: str,
+        *,
+        exclude_blamed: bool = False,
+        selection: Selection | None = None,
+        ignore: Sequence[str] = (),
+    ) -> Preview:
+        """It changes nothing: with `exclude_blamed` it only shows the plan without those nodes."""
+        record = await self.catalog.latest(job_id)
+        pool = self.pool_of(record)
+        status = await relaunch.confirm_ended(pool, record, await self.status_of(record))
+        if self.journal.controller(job_id) is ControllerState.ALIVE:
+            raise ClusterConsoleError(f"the controller of job {job_id} is still deciding whether to restart it")
+        spec = await relaunch.stored_spec(pool, record, status)
+        spec = replace(spec, ignore=tuple(dict.fromkeys((*spec.ignore, *ignore))))
+        without = (await self.judge(record, status)).blamed_nodes if exclude_blamed else ()
+        cluster = self._cluster if selection else self.reach.cluster(record)
+        return await relaunch.next_attempt(cluster, record, status, spec, selection=selection, without=without)
+
+    async def exclude_blamed(self, job_id: str) -> Sequence[str]:
+        """As a person's own exclusion. Returns the nodes."""
+        record = await self.catalog.latest(job_id)
+        verdict = await self.judge(record, await self.status_of(record))
+        if verdict.state.ended and verdict.blamed_nodes:
+            reason = relaunch.exclusion_reason(record, verdict.summary)
+            await self.reach.cluster(record).triage.exclude(verdict.blamed_nodes, reason)
+            return verdict.blamed_nodes
+        return ()
+
+    async def relaunch(self, job_id: str, *, exclude_blamed: bool = False) -> JobStatus:
+        if exclude_blamed:
+            await self.exclude_blamed(job_id)
+        return await self.start(await self.relaunch_preview(job_id))
+
+    async def follow(
+        self,
+        job_id: str,
+        *,
+        attempt: int | None = None,
+        wait: bool = True,
+        recent: bool = False,
+        output: bool = True,
+        rank: int | None = None,
+    ) -> AsyncGenerator[LogChunk | JobStatus, None]:
+        """One attempt. The last event is always its status."""
+        record = await self.catalog.attempt(job_id, attempt)
+        follower = Follower(self.pool_of(record), record, wait=wait, recent=recent, output=output, rank=rank)
+        async with contextlib.aclosing(follower.events()) as events:
+            async for event in events:
+                yield event
+
+    def follow_file(self, pattern: str, nodes: Sequence[str], *, wait: bool = True) -> AsyncGenerator[LogChunk, None]:
+        return follow_files(self._cluster.pool, pattern, nodes, wait=wait)
+
+    async def _summary(self, job: Listed) -> JobSummary:
+        record, states = job.record, {part.state for part in job.parts.values()}
+        controller = self.journal.controller(record.id)
+        summary = JobSummary(
+            record.id,
+            record.name,
+            JobState.UNKNOWN,
+            record.nodes,
+            record.attempt + 1,
+            record.created_at,
+            record.command,
+            controller=controller,
+            stalled=any(part.is_stalled for part in job.parts.values()),
+        )
+        for state in (JobState.RUNNING, JobState.STARTING):
+            if state in states:
+                return replace(summary, state=state)
+        kept = self._verdicts.kept(record)
+        all_ended = sum(part.state.ended for part in job.parts.values()) == len(record.nodes)
+        if any(state.ended for state in states) and (not kept or (all_ended and not kept.complete)):
+            status = await self.status_of(record, job.errors)
+            if not status.state.ended:
+                return replace(summary, state=status.state)
+            await self.judge(record, status)
+            kept = self._verdicts.kept(record)
+        if not kept:
+            return summary
+        verdict = kept.verdict
+        if verdict.state is JobState.FAILED and controller is ControllerState.ALIVE and record.max_restarts:
+            return replace(summary, state=JobState.STARTING, cause=verdict.cause)
+        return replace(
+            summary, state=verdict.state, exit_code=verdict.exit_code, ended_at=kept.ended_at, cause=verdict.cause
+        )

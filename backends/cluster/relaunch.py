@@ -1,0 +1,115 @@
+"""Plan the next attempt of a job: the same spec and size, with spares in place of the nodes that are out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from clusterconsole.backends.cluster.facade import Cluster
+from clusterconsole.backends.cluster.launcher import Attempt, prepare_attempt
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.hosts.host import Selection
+from clusterconsole.backends.hosts.nodeset import fold
+from clusterconsole.backends.jobs.record import JobRecord, digest
+from clusterconsole.backends.jobs.status import Ending, JobState, JobStatus
+from clusterconsole.backends.jobs.stop import end_job
+from clusterconsole.backends.launch.preview import Finding, Role, failure, folded, warning
+from clusterconsole.backends.launch.spec import LaunchSpec
+from clusterconsole.backends.records import MalformedRecord, decode
+from clusterconsole.backends.transport.pool import SessionPool
+from clusterconsole.backends.transport.target import NodeError
+
+
+async def stored_spec(pool: SessionPool, record: JobRecord, status: JobStatus) -> LaunchSpec:
+    """Its secrets rest only on the nodes."""
+    for part in status.parts:
+        if not part.error:
+            try:
+                session = await pool.session(part.node)
+                spec = decode(
+                    LaunchSpec, await session.call("jobs.operations.spec", job=record.id, attempt=record.attempt)
+                )
+            except (NodeError, MalformedRecord):
+                continue
+            return spec
+    raise ClusterConsoleError(
+        f"no node of job {record.id} can be read, and only they know what it ran", "Start it again with `launch`."
+    )
+
+
+async def confirm_ended(pool: SessionPool, record: JobRecord, status: JobStatus) -> JobStatus:
+    """Two attempts must never write one checkpoint."""
+    if status.state in (JobState.RUNNING, JobState.STARTING):
+        raise ClusterConsoleError(
+            f"job {record.id} is still {status.state}", f"Stop it first: clusterconsole stop {record.id}"
+        )
+    if any(part.survivors for part in status.parts):
+        return await end_job(pool, record, Ending.PEER_FAILED, force=True)
+    return status
+
+
+async def next_attempt(
+    cluster: Cluster,
+    record: JobRecord,
+    status: JobStatus,
+    spec: LaunchSpec,
+    *,
+    selection: Selection | None = None,
+    without: Sequence[str] = (),
+) -> Attempt:
+    """A `selection` of the user's own may change the job's size; the stored one may not."""
+    notes = []
+    if digest(spec.on_fail) != record.on_fail_digest:
+        notes.append("--on-fail is left out: only the machine that was given that command runs it.")
+        spec = replace(spec, on_fail=None)
+    chosen = selection or record.selection
+    chosen = replace(chosen, num_nodes=(selection and selection.num_nodes) or len(record.nodes))
+    # A node that cannot confirm the end of its ranks gets no new ones.
+    out = {*without, *(part.node for part in status.parts if part.error or part.survivors)}
+    usable = replace(chosen, hosts=tuple(host for host in chosen.hosts if host.name not in out))
+    attempt = await prepare_attempt(cluster, spec, usable, record)
+    if spec.master_addr and attempt.plan and attempt.plan.nodes[0].node != record.nodes[0]:
+        notes.append(f"--master-addr is chosen afresh, as {record.nodes[0]} is no longer the first node.")
+        attempt = await prepare_attempt(cluster, replace(spec, master_addr=None), usable, record)
+    findings = [*_size_findings(attempt, record, chosen, out, selection is None), *_leftover_findings(status)]
+    if attempt.plan and (added := [node.node for node in attempt.plan.nodes if node.node not in record.nodes]):
+        gone = set(record.nodes) - {node.node for node in attempt.plan.nodes}
+        notes.append(f"{fold(added)} take{'s' * (len(added) == 1)} the place of {fold(gone)}." if gone else "")
+    return replace(
+        attempt,
+        selection=chosen,
+        findings=folded([*findings, *attempt.findings]),
+        notes=(*attempt.notes, *filter(None, notes)),
+    )
+
+
+def _size_findings(
+    attempt: Attempt, record: JobRecord, chosen: Selection, out: set[str], same_size: bool
+) -> list[Finding]:
+    usable = [node.name for node in attempt.nodes.values() if node.role in (Role.USED, Role.SPARE)]
+    lost = [node for node in record.nodes if node not in usable and (node in out or node in attempt.nodes)]
+    if lost and len(usable) < (chosen.num_nodes or 0):
+        advice = f"Add nodes to a hostfile and run: clusterconsole relaunch {record.id} -H FILE"
+        return [failure("nodes", f"there is no spare for {fold(lost)}", advice, ignorable=False)]
+    if attempt.plan and attempt.plan.world_size != record.world_size:
+        message = f"the job had {record.world_size} ranks, and would now have {attempt.plan.world_size}"
+        advice = "To accept that, choose the nodes yourself with -H or -w."
+        return [failure("nodes", message, advice, ignorable=False) if same_size else warning("nodes", message)]
+    return []
+
+
+def _leftover_findings(status: JobStatus) -> list[Finding]:
+    findings = []
+    for part in status.parts:
+        if part.error:
+            message = f"not reached, so the end of its ranks is not confirmed ({part.error})"
+        elif part.survivors:
+            message = f"pid {', '.join(map(str, part.survivors))} of the last attempt is stuck after SIGKILL"
+        else:
+            continue
+        findings.append(replace(warning("leftovers", message), nodes=(part.node,)))
+    return findings
+
+
+def exclusion_reason(record: JobRecord, summary: str) -> str:
+    return f"job {record.id} ({record.name}): {summary}"

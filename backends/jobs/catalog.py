@@ -1,0 +1,177 @@
+"""Which jobs there are, from this machine's journal and from the nodes' folders."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.hosts.nodeset import fold
+from clusterconsole.backends.jobs.directory import Directory, PartEntry, Sightings
+from clusterconsole.backends.jobs.journal import Journal
+from clusterconsole.backends.jobs.record import JobRecord, is_job_id
+from clusterconsole.backends.transport.pool import SessionPool
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """A job's latest attempt, with what its nodes just said of it. Nodes in neither mapping were not asked."""
+
+    record: JobRecord
+    parts: Mapping[str, PartEntry]
+    errors: Mapping[str, str]
+
+
+class Catalog:
+    """`reach` gives the pool through which a job's nodes are reached, and `is_settled` spares a job's nodes the ask."""
+
+    def __init__(
+        self,
+        pool: SessionPool,
+        nodes: Sequence[str],
+        journal: Journal,
+        reach: Callable[[JobRecord], SessionPool],
+        is_settled: Callable[[JobRecord], bool],
+    ) -> None:
+        # The selected nodes that did not answer the last listing, with the reasons.
+        self.unheard: Mapping[str, str] = {}
+        self._pool = pool
+        self._nodes = nodes
+        self._journal = journal
+        self._reach = reach
+        self._is_settled = is_settled
+        self._directories: dict[SessionPool, Directory] = {}
+        # The latest attempt seen of each job. It stands in for the journal where that has none or cannot be written.
+        self._seen: dict[str, JobRecord] = {}
+
+    def remember(self, record: JobRecord) -> None:
+        self._seen[record.id] = record
+
+    def forget(self, job_id: str) -> None:
+        self._seen.pop(job_id, None)
+        self._journal.forget(job_id)
+
+    def known(self, job_id: str) -> JobRecord | None:
+        records = filter(None, (self._journal.record(job_id), self._seen.get(job_id)))
+        return max(records, key=lambda record: record.attempt, default=None)
+
+    async def listing(self, *, everywhere: bool) -> list[Listed]:
+        """Newest first. Only `everywhere` takes in jobs that this machine started on none of the selected nodes."""
+        selected = set(self._nodes)
+        records = [
+            record
+            for record in await asyncio.to_thread(self._all_known)
+            if everywhere or not selected.isdisjoint(host.name for host in record.selection.hosts)
+        ]
+        wanted = {self._pool: dict.fromkeys(self._nodes)}
+        for record in records:
+            if not self._is_settled(record):
+                wanted.setdefault(self._reach(record), {}).update(dict.fromkeys(record.nodes))
+        looks = await asyncio.gather(*(self._directory(pool).look(nodes) for pool, nodes in wanted.items()))
+        sightings = dict(zip(wanted, looks, strict=True))
+        self.unheard = {node: reason for node, reason in sightings[self._pool].errors.items() if node in selected}
+        latest = {record.id: record for record in records}
+        for pool, seen in sightings.items():
+            found = [
+                self._fetch(pool, job_id, attempt, list(seen.parts[job_id, attempt]))
+                for job_id, attempt in seen.latest_attempts().items()
+                if job_id not in latest or latest[job_id].attempt < attempt
+            ]
+            latest.update((record.id, record) for record in await asyncio.gather(*found) if record)
+        listed = [self._listed(record, sightings) for record in latest.values()]
+        return sorted(listed, key=lambda job: (job.record.started_at, job.record.id), reverse=True)
+
+    async def find(self, text: str | None, *, everywhere: bool) -> str:
+        """By id, then by name (the newest of that name), then by a unique prefix of an id. None is the newest."""
+        if text and is_job_id(text) and self.known(text):
+            return text
+        records = [job.record for job in await self.listing(everywhere=everywhere)]
+        if text is None and records:
+            return records[0].id
+        for matches in ([r for r in records if r.id == text], [r for r in records if r.name == text]):
+            if matches:
+                return matches[0].id
+        ids = [record.id for record in records if text and record.id.startswith(text)]
+        if len(ids) == 1:
+            return ids[0]
+        if ids:
+            raise InputError(f"{text!r} could be any of {', '.join(ids)}", "Give more of the id.")
+        advice = (
+            "`clusterconsole jobs` lists the jobs. For one that another machine started, give its hostfile with -H."
+        )
+        if self.unheard:
+            advice += f" Not reached: {fold(self.unheard)}."
+        raise InputError("there is no job" + ("" if text is None else f" {text!r}"), advice)
+
+    async def latest(self, job_id: str) -> JobRecord:
+        """Another machine may have relaunched it, so the nodes of the last attempt that we know are asked."""
+        record = self.known(job_id) or await self._first_sight(job_id)
+        while True:
+            pool = self._reach(record)
+            seen = await self._directory(pool).look(record.nodes)
+            attempt = seen.latest_attempts().get(job_id, 0)
+            if attempt <= record.attempt:
+                return record
+            if not (newer := await self._fetch(pool, job_id, attempt, list(seen.parts[job_id, attempt]))):
+                return record
+            record = newer
+
+    async def attempt(self, job_id: str, attempt: int | None) -> JobRecord:
+        known = self.known(job_id)
+        if known and attempt is not None:
+            if record := known if known.attempt == attempt else self._journal.record(job_id, attempt):
+                return record
+        latest = await self.latest(job_id)
+        if attempt in (None, latest.attempt):
+            return latest
+        if attempt is None or not 0 <= attempt < latest.attempt:
+            count = latest.attempt + 1
+            raise InputError(f"job {job_id} has had {count} attempt{'s' * (count > 1)}", "They count from 1.")
+        pool = self._reach(latest)
+        seen = await self._directory(pool).look(host.name for host in latest.selection.hosts)
+        if record := await self._fetch(pool, job_id, attempt, list(seen.parts.get((job_id, attempt), ()))):
+            return record
+        raise InputError(f"no node that answers has attempt {attempt + 1} of job {job_id}")
+
+    async def _first_sight(self, job_id: str) -> JobRecord:
+        with contextlib.suppress(StopIteration):
+            return next(job.record for job in await self.listing(everywhere=False) if job.record.id == job_id)
+        raise InputError(f"there is no job {job_id!r}")
+
+    async def _fetch(self, pool: SessionPool, job_id: str, attempt: int, nodes: list[str]) -> JobRecord | None:
+        """ssh options can run commands, so a node's word on how to connect, or on our files, is never taken."""
+        record = await self._directory(pool).record(job_id, attempt, nodes)
+        if record is None:
+            return None
+        ours = self.known(job_id)
+        record = replace(
+            record,
+            transport=pool.options,
+            exclusions_path=ours.exclusions_path if ours else None,
+            on_fail_digest=ours.on_fail_digest if ours else None,
+        )
+        if not ours or ours.attempt < attempt:
+            self.remember(record)
+        return record
+
+    def _listed(self, record: JobRecord, sightings: Mapping[SessionPool, Sightings]) -> Listed:
+        key = record.id, record.attempt
+        seen = next((seen for seen in sightings.values() if key in seen.parts), None)
+        if seen is None and not self._is_settled(record):
+            seen = sightings.get(self._reach(record))
+        if seen is None:
+            return Listed(record, {}, {})
+        errors = {node: seen.errors[node] for node in record.nodes if node in seen.errors}
+        return Listed(record, seen.parts.get(key, {}), errors)
+
+    def _all_known(self) -> list[JobRecord]:
+        """A job that only the nodes told us of is not among them, so that it goes when its folders do."""
+        in_journal = [job_id for job_id in self._journal.job_ids() if self._journal.record(job_id)]
+        return list(filter(None, map(self.known, in_journal)))
+
+    def _directory(self, pool: SessionPool) -> Directory:
+        if pool not in self._directories:
+            self._directories[pool] = Directory(pool)
+        return self._directories[pool]

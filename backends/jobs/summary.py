@@ -1,0 +1,28 @@
+"""A job in one line."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from clusterconsole.backends.jobs.journal import ControllerState
+from clusterconsole.backends.jobs.status import JobState
+
+
+@dataclass(frozen=True, slots=True)
+class JobSummary:
+    """Of the latest attempt. Between two attempts of a controller, the state is `starting`."""
+
+    id: str
+    name: str
+    state: JobState
+    nodes: tuple[str, ...]
+    attempts: int
+    created_at: float
+    command: str
+    exit_code: int | None = None
+    ended_at: float | None = None
+    cause: str | None = None
+    # None if no process on this machine was meant to restart it or report its failure.
+    controller: ControllerState | None = None
+    # It runs, and has made no progress for a minute.
+    stalled: bool = False

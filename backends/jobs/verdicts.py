@@ -1,0 +1,68 @@
+"""Judge each attempt once, while its evidence is fresh, and keep the verdict."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from clusterconsole.backends.health.result import Survey
+from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
+from clusterconsole.backends.jobs.journal import Journal, Outcome
+from clusterconsole.backends.jobs.record import JobRecord
+from clusterconsole.backends.jobs.status import JobStatus
+from clusterconsole.backends.paths import config_dir
+from clusterconsole.backends.transport.pool import SessionPool
+
+JUDGED_AT_ONCE = 4
+
+
+class Verdicts:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._outcomes: dict[tuple[str, int], Outcome] = {}
+        self._locks: dict[str, asyncio.Lock] = {}
+        self._turns = asyncio.Semaphore(JUDGED_AT_ONCE)
+
+    def kept(self, record: JobRecord) -> Outcome | None:
+        return self._kept(record.id, record.attempt)
+
+    def is_settled(self, record: JobRecord) -> bool:
+        return self.kept(record) is not None
+
+    async def judge(
+        self, status: JobStatus, pool: SessionPool, survey: Survey, on_first: Callable[[Verdict], Awaitable[None]]
+    ) -> Verdict:
+        """`on_first` gets the first verdict on an attempt that has ended."""
+        from clusterconsole.backends.jobs.diagnosis.explain import explain
+
+        complete = all(part.state.ended for part in status.parts)
+        async with self._locks.setdefault(status.id, asyncio.Lock()):
+            kept = self._kept(status.id, status.attempt)
+            # A look that misses a node knows no more than the earlier one did.
+            if kept and (not complete or (kept.complete and kept.judged_at > _signatures_changed_at())):
+                return kept.verdict
+            async with self._turns:
+                verdict = await explain(status, pool, survey, self._earlier(status))
+            if status.state.ended:
+                outcome = Outcome(verdict, status.ended_at, complete, time.time())
+                self._outcomes[status.id, status.attempt] = outcome
+                await asyncio.to_thread(self._journal.keep_outcome, status.id, status.attempt, outcome)
+                if not kept:
+                    await on_first(verdict)
+            return verdict
+
+    def _earlier(self, status: JobStatus) -> Sequence[Verdict]:
+        return [kept.verdict for attempt in range(status.attempt) if (kept := self._kept(status.id, attempt))]
+
+    def _kept(self, job_id: str, attempt: int) -> Outcome | None:
+        if (job_id, attempt) not in self._outcomes and (stored := self._journal.outcome(job_id, attempt)):
+            self._outcomes[job_id, attempt] = stored
+        return self._outcomes.get((job_id, attempt))
+
+
+def _signatures_changed_at() -> float:
+    try:
+        return (config_dir() / "signatures.yaml").stat().st_mtime
+    except OSError:
+        return 0.0
