@@ -119,10 +119,9 @@ class Catalog:
             record = newer
 
     async def attempt(self, job_id: str, attempt: int | None) -> JobRecord:
-        known = self.known(job_id)
-        if known and attempt is not None:
-            if record := known if known.attempt == attempt else self._journal.record(job_id, attempt):
-                return record
+        for known in () if attempt is None else (self.known(job_id), self._journal.record(job_id, attempt)):
+            if known and known.attempt == attempt:
+                return known
         latest = await self.latest(job_id)
         if attempt in (None, latest.attempt):
             return latest

@@ -84,10 +84,12 @@ async def _file(watching: Watching, nodes: NodeOptions, pattern: str, follow: bo
     from clusterconsole.backends.jobs.lines import ChunkKind
 
     is_whole = True
-    async with nodes.cluster() as cluster:
-        async with contextlib.aclosing(cluster.jobs.follow_file(pattern, cluster.names, wait=follow)) as chunks:
-            async for chunk in chunks:
-                is_whole = is_whole and not (chunk.kind is ChunkKind.NOTE and chunk.path is None)
-                watching.printer.chunk(chunk)
-                await watching.printer.writer.drain()
+    async with (
+        nodes.cluster() as cluster,
+        contextlib.aclosing(cluster.jobs.follow_file(pattern, cluster.names, wait=follow)) as chunks,
+    ):
+        async for chunk in chunks:
+            is_whole = is_whole and not (chunk.kind is ChunkKind.NOTE and chunk.path is None)
+            watching.printer.chunk(chunk)
+            await watching.printer.writer.drain()
     return 0 if is_whole else 1

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint packaging fuzz bench screenshot
+
+demo: .venv/installed
+	$(BIN)/clusterconsole demo
+
+test: .venv/installed
+	$(BIN)/pytest -n 3 -m "not slow"
+
+# Real PyTorch, DeepSpeed, Slurm and network namespaces. A test whose tools are missing is skipped.
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+packaging: .venv/installed
+	.ci/packaging
+
+fuzz: .venv/installed
+	$(BIN)/pytest -n 2 -m hypothesis --hypothesis-profile long --timeout 3600
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+screenshot: .venv/installed
+	$(BIN)/python -m benchmarks.screenshot
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "clusterconsole needs Python 3.10 or later: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test,lint]'
+	touch $@
