@@ -115,6 +115,8 @@ class Reporter:
         self._exiting = False
         self._rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
         self._groups = {}  # type: dict[str, int]
+        self._counted_at = time.time()
+        self._moved_after = None  # type: float | None
         self._dump = None  # type: list[int] | None
 
     def start(self) -> None:
@@ -152,8 +154,11 @@ class Reporter:
             self._dump = [threading.get_native_id(), number, descriptor, threading.main_thread().ident or 0]
 
     def _message(self) -> "dict[str, Any]":
+        counted_at, self._counted_at = self._counted_at, time.time()
         groups = self._sequence_numbers()
         moved = bool(groups) and groups != self._groups
+        if moved and any(groups.values()):
+            self._moved_after = counted_at
         self._groups = groups or self._groups
         stacks = _stacks(only_main=moved)
         innermost = stacks[0]["frames"][-1]["file"] if stacks and stacks[0]["frames"] else ""
@@ -162,6 +167,7 @@ class Reporter:
             "slot": int(self._slot),
             "rank": self._rank,
             "groups": self._groups,
+            "moved_after": self._moved_after,
             "in_flight": in_flight,
             "waiting": bool(in_flight) or innermost.endswith(("/distributed_c10d.py", "/distributed/rendezvous.py")),
             "left": self._exiting or (bool(self._groups) and not groups),

@@ -81,29 +81,3 @@ def read_from(folder: str, segment: int, offset: int, size: int) -> "tuple[int, 
             if data:
                 return number, start, data, len(data) == size or number != numbers[-1]
     return segment, offset, b"", False
-
-
-def excerpts(folder: str, ranks: "list[int]", size: int) -> "dict[int, tuple[bytes, bytes]]":
-    """The first and the last `size` bytes of each rank's output. The two never overlap: the tail comes first."""
-    numbers = segments(folder)
-    heads = dict.fromkeys(ranks, b"")
-    tails = dict(heads)
-    whole = True
-    for age, number in enumerate(reversed(numbers)):
-        if age == 8 or all(len(tail) >= 2 * size for tail in tails.values()):
-            whole = False
-            break
-        for rank, output in _outputs(folder, number, ranks).items():
-            tails[rank] = (output + tails[rank])[-2 * size :]
-    for rank, output in _outputs(folder, numbers[0], ranks).items() if numbers else ():
-        heads[rank] = output[: max(0, len(tails[rank]) - size) if whole else size]
-    return {rank: (heads[rank], tails[rank][-size:]) for rank in ranks}
-
-
-def _outputs(folder: str, number: int, ranks: "list[int]") -> "dict[int, bytes]":
-    pieces: "dict[int, list[bytes]]" = {rank: [] for rank in ranks}
-    with contextlib.suppress(FileNotFoundError, DamagedLog), open(segment_path(folder, number), "rb") as file:
-        for record in unpack(file.read())[0]:
-            if record.kind == OUTPUT and record.rank in pieces:
-                pieces[record.rank].append(record.data)
-    return {rank: b"".join(found) for rank, found in pieces.items()}

@@ -110,18 +110,6 @@ def read(
 
 
 @operation
-def tails(request: Request, job: str, attempt: int, size_bytes: int) -> "dict[int, dict[str, str]]":
-    folder = part_folder(request, job, attempt)
-    ranks = [rank["rank"] for rank in folder.read(PLAN)["ranks"]]
-    # JSON can make six bytes of one, and the answer must fit in a frame.
-    size_bytes = min(size_bytes, 1024 * 1024 // len(ranks))
-    return {
-        rank: {"head": head.decode(errors="replace"), "tail": tail.decode(errors="replace")}
-        for rank, (head, tail) in logfile.excerpts(folder.path, ranks, size_bytes).items()
-    }
-
-
-@operation
 def stacks(request: Request, job: str, attempt: int) -> Any:
     """The running ranks' stacks, or those that were kept when the job was ended for hanging."""
     folder = part_folder(request, job, attempt)

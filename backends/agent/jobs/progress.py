@@ -6,8 +6,10 @@ import threading
 import time
 from typing import Any
 
+from . import logfile
 from . import progress_proc as proc
 from .progress_hooks import HookListener, dump_main_stack
+from .progress_node import OomCounter, SocketFallback
 from .progress_rank import RankWatch, own_frame
 
 # A job is flagged after this long without progress.
@@ -27,6 +29,8 @@ class Progress:
             with contextlib.suppress(OSError):
                 self._listener = HookListener(folder)
         self._ranks = {}  # type: dict[int, RankWatch]
+        self._fallbacks = {}  # type: dict[int, SocketFallback]
+        self._oom_counter = None  # type: OomCounter | None
         self._family = proc.Family()
         # Held only briefly; `stacks` runs in another thread.
         self._lock = threading.RLock()
@@ -38,12 +42,29 @@ class Progress:
 
     def environment(self, rank: int, env: "dict[str, str]") -> "dict[str, str]":
         with self._lock:
-            self._watch(rank).ib_disabled = env.get("NCCL_IB_DISABLE") == "1" or env.get("NCCL_NET") == "Socket"
+            root = env.get("CLUSTERCONSOLE_ROOT", "").rstrip("/")
+            self._watch(rank)
+            self._fallbacks[rank] = SocketFallback(root, env)
+            if self._oom_counter is None:
+                self._oom_counter = OomCounter(root)
+                self._oom_counter.sample(self._now)
         if self._listener is None:
             return {}
         # An empty entry would put the working folder on the path.
         path = os.pathsep.join(filter(None, [self._listener.folder, env.get("PYTHONPATH")]))
         return {"PYTHONPATH": path, "CLUSTERCONSOLE_HOOK": f"{self._listener.name}:{rank}"}
+
+    def overhear(self, record: logfile.Record) -> None:
+        """Called for all that goes into the log."""
+        if record.rank in self._fallbacks:
+            with contextlib.suppress(Exception):
+                if record.kind == logfile.OUTPUT:
+                    self._fallbacks[record.rank].overhear(record.data)
+                elif record.kind == logfile.EXIT and self._oom_counter:
+                    self._ranks[record.rank].oom_killed = self._oom_counter.has_risen(self._now)
+
+    def warnings(self) -> "list[str]":
+        return [fallback.warning for fallback in self._fallbacks.values() if fallback.warning][:1]
 
     def sample(self, pids: "dict[int, int]", output_bytes: "dict[int, int]") -> None:
         # If sampling fails the clock stands still, so a rank that cannot be seen is never called hung.
@@ -53,6 +74,8 @@ class Progress:
             paused_s = self._idle_s()
             self._listen(now)
             self._family.refresh()
+            if self._oom_counter:
+                self._oom_counter.sample(now)
             unwritten_kib, self._unwritten_kib = self._unwritten_kib, proc.unwritten_kib()
             disk_drains = self._unwritten_kib < unwritten_kib - 1024
             for rank, pid in pids.items():
@@ -86,7 +109,6 @@ class Progress:
                 reports[str(rank)] = watch.report(self._now, with_stacks=True)
                 if rank in pids:
                     offers.update({pid: process.message.get("dump") for pid, process in watch.hooked.items()})
-        pulse = self.pulse()
         for process in (process for report in reports.values() for process in report["processes"]):
             offer = offers.get(process["pid"])
             if offer and process["silent_s"] > SILENT_HOOK_S and process["state"] in ("running", "sleeping"):
@@ -94,7 +116,7 @@ class Progress:
                     frames = dump_main_stack(process["pid"], offer, deadline)
                     if frames:
                         process.update(threads=[{"name": "", "frames": frames}], place=own_frame(frames), silent_s=0)
-        return {"ranks": reports, "pulse": pulse}
+        return reports
 
     def close(self) -> None:
         with self._lock:

@@ -24,7 +24,6 @@ class Hooked:
         self.message = {}  # type: dict[str, Any]
         self.heard_at = 0.0
         self.state = "unknown"
-        self.usage = None  # type: proc.Usage | None
         self.computed_at = 0.0
         self.places = set()  # type: set[str]
 
@@ -59,8 +58,7 @@ class RankWatch:
         self.live = True
         self.state = "unknown"
         self.progressed_at = self.computed_at = now
-        self.ib_disabled = False
-        self._collectives_at_output = 0
+        self.oom_killed = False
         self._output_bytes = 0
         self._usage = {}  # type: dict[int, proc.Usage]
         self._traffic = {}  # type: dict[tuple[int, bool], proc.Traffic]
@@ -95,8 +93,6 @@ class RankWatch:
             self.progressed_at = now
         if grew:
             self._most_pages = pages
-        if printed:
-            self._collectives_at_output = self._collectives()
         self._usage, self._output_bytes = usage, output_bytes
 
     def end(self) -> None:
@@ -107,13 +103,9 @@ class RankWatch:
     def report(self, now: float, with_stacks: bool = False) -> "dict[str, Any]":
         return {
             "state": self.state,
-            "ib_disabled": self.ib_disabled,
-            "collectives_since_output": self._collectives() - self._collectives_at_output,
+            "oom_killed": self.oom_killed,
             "processes": [_described(pid, process, now, with_stacks) for pid, process in self.hooked.items()],
         }
-
-    def _collectives(self) -> int:
-        return max((sum(process.message["groups"].values()) for process in self.hooked.values()), default=0)
 
     def _moved_data(self, pids: "list[int]", working: "list[int]", hooked: bool) -> bool:
         before = self._traffic
@@ -144,7 +136,7 @@ def _state(letters: "list[str]", idle_s: float) -> str:
 
 
 def _described(pid: int, process: Hooked, now: float, with_stacks: bool) -> "dict[str, Any]":
-    described = {key: process.message.get(key) for key in ("rank", "groups", "waiting", "left", "ddp")}
+    described = {key: process.message.get(key) for key in ("rank", "groups", "moved_after", "waiting", "left", "ddp")}
     described.update(pid=pid, state=process.state, place=own_frame(process.frames), silent_s=now - process.heard_at)
     if with_stacks:
         described["threads"] = process.message["threads"]

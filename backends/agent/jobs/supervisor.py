@@ -135,6 +135,7 @@ class Supervisor:
         problems = [f"cannot write the log: {spool.error}" for spool in self._spools if spool.error]
         if any(spool.has_dropped for spool in self._spools):
             problems.append("some output was dropped, because the disk was full or too slow")
+        problems += self.progress.warnings()
         link_warning = self.link.warning()
         ended = bool(self.ended_at)
         return {
@@ -226,6 +227,7 @@ class Supervisor:
         self._log(Record(time.time(), logfile.NO_RANK, kind, text.encode()))
 
     def _log(self, record: Record) -> None:
+        self.progress.overhear(record)
         for spool in self._spools:
             spool.put(record)
 

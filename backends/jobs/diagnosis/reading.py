@@ -80,10 +80,10 @@ def describe_exit(exit_code: int | None) -> str:
     return f"died of {name}" if exit_code < 0 else f"exited with {exit_code} ({name})"
 
 
-def read_rank(output: str, own_exit_code: int | None, signatures: Signatures) -> Reading:
-    """`own_exit_code` is None for a rank that we ended, or whose end was not seen."""
+def read_rank(output: str, own_exit_code: int | None, signatures: Signatures, shared: bool = False) -> Reading:
+    """`own_exit_code` is None if we ended it or did not see it end. `shared`: it is known to run several ranks."""
     findings, said, last_lines = [], [], []
-    for inner_rank, lines in split_streams(output).items():
+    for inner_rank, lines in split_streams(output, shared).items():
         transcript = parse(lines, signatures)
         if finding := _Reader(transcript, own_exit_code, signatures).finding():
             findings.append(dataclasses.replace(finding, inner_rank=inner_rank))
@@ -121,7 +121,7 @@ class _Reader:
         loose = self._loose_findings(raised)
         if raised is None or chain is None:
             return _best(loose)
-        if raised.signature.cause != "python-exception":
+        if not raised.signature.is_generic:
             return _best([raised, *loose])
         if root := _best(each for each in loose if each.is_root or raised.doubtful):
             return dataclasses.replace(root, evidence=(*root.evidence, *raised.evidence[:1]))
@@ -139,7 +139,7 @@ class _Reader:
         if not finding.is_root:
             # Cleaning up after a fatal error can fail in its turn.
             earlier = (pair for pair in usable if pair[0].uncaught and not pair[0].aside and pair[1].is_root)
-            chain, finding = next((pair for pair in earlier if pair[1].signature.cause != "python-exception"), usable[0])
+            chain, finding = next((pair for pair in earlier if not pair[1].signature.is_generic), usable[0])
         return chain, finding
 
     def _is_final(self, chain: Chain) -> bool:
@@ -203,7 +203,7 @@ class _Reader:
         """Whether a root cause that stands outside any traceback is what ended the rank."""
         if raised is not None and raised.signature.role is not Role.TEARDOWN:
             error = raised.evidence[0]
-            plain_error = raised.signature.cause == "python-exception"
+            plain_error = raised.signature.is_generic
             vague = bool(_VAGUE_ERROR.search(error)) if plain_error else raised.signature.role is Role.WRAPPER
             if signature.explains and (vague or raised.signature.cause == "gpu-fault-unspecified"):
                 return True

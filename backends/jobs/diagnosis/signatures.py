@@ -70,6 +70,11 @@ class Signature:
     match: tuple[Pattern, ...] = ()
     unless: tuple[Pattern, ...] = ()
 
+    @property
+    def is_generic(self) -> bool:
+        """It stands for any exception that no other signature knows."""
+        return self.cause == "python-exception"
+
 
 # None stands for a harmless line.
 _Entry = tuple[str, re.Pattern[str], Signature | None]

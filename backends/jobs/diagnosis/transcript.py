@@ -20,7 +20,9 @@ _BARE_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception): ")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _ASIDE = re.compile(r"Exception ignored|Exception in thread|--- Logging error|Error in atexit|Call stack:")
 _LOG_LINE = re.compile(r"\[?[EWIF](\d{3,4})? |\[?\d{4}-\d\d-\d\d|terminate called|Fatal Python error|.*NCCL WARN")
-_NOISE = re.compile(r"\s*(frame #\d|wandb:|\W*$|Exception raised from|warnings\.warn\(|Extension modules:)|.* NCCL INFO ")
+_NOISE = re.compile(
+    r"\s*(frame #\d|wandb:|\W*$|Exception raised from|warnings\.warn\(|Extension modules:)|.* NCCL INFO "
+)
 _BAR = re.compile(r"\d+%\||\d(it/s|s/it)\b")
 _STEP = re.compile(r"\b(\w+_)?(step|iter|iteration|epoch|batch|update|loss)\b\W{0,12}(\d|nan)", re.IGNORECASE)
 _TROUBLE = re.compile(
@@ -65,7 +67,7 @@ class Transcript:
     last_lines: list[str] = field(default_factory=list)
 
 
-def split_streams(text: str) -> dict[int | None, list[tuple[str, bool]]]:
+def split_streams(text: str, shared: bool) -> dict[int | None, list[tuple[str, bool]]]:
     """The lines, each with whether PyTorch marked it, by the rank that it marked them with if there are several."""
     streams: dict[int | None, list[tuple[str, bool]]] = {}
     merged = []
@@ -80,7 +82,7 @@ def split_streams(text: str) -> dict[int | None, list[tuple[str, bool]]]:
             entry = (piece if len(piece) <= MAX_LINE_CHARS else f"{piece[:1000]} ... {piece[-495:]}", mark is not None)
             merged.append(entry)
             streams.setdefault(current, []).append(entry)
-    return streams if len(streams.keys() - {None}) > 1 else {None: merged}
+    return streams if shared or len(streams.keys() - {None}) > 1 else {None: merged}
 
 
 def parse(lines: list[tuple[str, bool]], signatures: Signatures) -> Transcript:
@@ -163,7 +165,12 @@ class _Parser:
         if not self._unwinding:
             self._begin(uncaught=False)
         assert self._unwinding
-        if self._unwinding.place is None and frame["function"] in ("<module>", "_run_module_as_main", "_bootstrap", None):
+        if self._unwinding.place is None and frame["function"] in (
+            "<module>",
+            "_run_module_as_main",
+            "_bootstrap",
+            None,
+        ):
             self._transcript.chains[-1].uncaught = True
         if not is_library(frame["file"]) or self._unwinding.place is None:
             function = f" in {frame['function']}" if frame["function"] else ""

@@ -46,7 +46,7 @@ class RankDdp:
     # Includes the wait for slower ranks.
     communication_ms: float | None = None
     slow: bool = False
-    # The settings in which it differs from most ranks.
+    # How it differs from most ranks, such as "gloo_num_threads is 4, not 2".
     differs: tuple[str, ...] = ()
 
 
@@ -123,18 +123,18 @@ class StackGroup:
 
     ranks: tuple[int, ...]
     nodes: tuple[str, ...]
-    # "waiting" (for other ranks), "running", "sleeping", "blocked" (on a disk or driver), "stopped", "ended", "unknown".
+    # "waiting" (for others), "running", "sleeping", "blocked" (on a disk or driver), "stopped", "ended" or "unknown".
     state: str
     # The main thread's, outermost first. Empty where `note` says why.
     frames: tuple[Frame, ...] = ()
     threads: tuple[ThreadStack, ...] = ()
     note: str | None = None
 
-    def lines(self) -> list[str]:
+    def lines(self, all_threads: bool = True) -> list[str]:
         lines = [f"{name_ranks(self.ranks)} on {fold(self.nodes)}: {self.state}"]
         lines += [f"  ({self.note})"] if self.note else []
         lines += [f"  {frame}" for frame in self.frames]
-        for thread in self.threads:
+        for thread in self.threads if all_threads else ():
             lines += [f"  thread {thread.name}", *(f"    {frame}" for frame in thread.frames)]
         return lines
 

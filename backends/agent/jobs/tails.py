@@ -1,0 +1,70 @@
+"""The end of each rank's output, with the times at which it was written."""
+
+import codecs
+import contextlib
+import re
+from typing import Any
+
+from ..request import Request, operation
+from . import logfile
+from .folder import PLAN
+from .operations import part_folder
+
+# A rank that said nothing while its neighbours wrote this much did not fail with an error.
+MAX_SCAN_BYTES = 12 * 1024 * 1024
+# JSON can make six bytes of one, and the answer must fit in a frame.
+MAX_ANSWER_BYTES = 2 * 1024 * 1024
+MAX_PIECES = 200
+SAME_MOMENT_S = 0.005
+
+# C++ stack traces would crowd out the error above them.
+_NATIVE_FRAME = re.compile(rb"(?m)^(?:\[\w+\]: ?)?(?:frame )?#\d+:? .*\n")
+
+
+@operation
+def tails(request: Request, job: str, attempt: int, size_bytes: int) -> "dict[str, Any]":
+    folder = part_folder(request, job, attempt)
+    ranks = [rank["rank"] for rank in folder.read(PLAN)["ranks"]]
+    size_bytes = min(size_bytes, MAX_ANSWER_BYTES // len(ranks))
+    found: "dict[int, list[logfile.Record]]" = {rank: [] for rank in ranks}
+    wanted = dict.fromkeys(ranks, size_bytes)
+    scanned_bytes = 0
+    for number in reversed(logfile.segments(folder.path)):
+        if not wanted or scanned_bytes > MAX_SCAN_BYTES:
+            break
+        data = b""
+        with contextlib.suppress(FileNotFoundError), open(logfile.segment_path(folder.path, number), "rb") as file:
+            data = file.read()
+        scanned_bytes += len(data)
+        for record in reversed(_records(data)):
+            if record.kind == logfile.OUTPUT and record.rank in wanted:
+                text = _NATIVE_FRAME.sub(b"", record.data)[-wanted[record.rank] :]
+                found[record.rank].append(record._replace(data=text))
+                wanted[record.rank] -= len(text)
+                if not wanted[record.rank]:
+                    del wanted[record.rank]
+    return {"ranks": {rank: _pieces(records[::-1]) for rank, records in found.items()}}
+
+
+def _records(data: bytes) -> "list[logfile.Record]":
+    """A write that a full disk cut short must not hide what follows it."""
+    records: "list[logfile.Record]" = []
+    while data:
+        with contextlib.suppress(logfile.DamagedLog):
+            whole, data = logfile.unpack(data)
+            records += whole
+        data = data[logfile.next_header(data) :]
+    return records
+
+
+def _pieces(records: "list[logfile.Record]") -> "list[dict[str, Any]]":
+    """Only the latest keep times of their own; those before them share the time of the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    moments: "list[tuple[float, list[str]]]" = []
+    for record in records:
+        if not moments or record.at - moments[-1][0] > SAME_MOMENT_S:
+            moments.append((record.at, []))
+        moments[-1][1].append(decoder.decode(record.data))
+    old = moments[:-MAX_PIECES]
+    merged = [(old[-1][0], [text for _, texts in old for text in texts])] if old else []
+    return [{"at": at, "text": "".join(texts)} for at, texts in merged + moments[-MAX_PIECES:]]

@@ -1,0 +1,104 @@
+"""Say how a job is, and why: gather what its nodes know, and judge it."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.health.result import NodeHealth, Survey
+from clusterconsole.backends.hosts.nodeset import fold
+from clusterconsole.backends.jobs.diagnosis.judge import is_failing, is_stalled, judge, untroubled
+from clusterconsole.backends.jobs.diagnosis.scene import Contact, Piece, Scene, hear_witness
+from clusterconsole.backends.jobs.diagnosis.signatures import add_user_signatures, built_in_signatures
+from clusterconsole.backends.jobs.diagnosis.stacks import with_fresh_places
+from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
+from clusterconsole.backends.jobs.status import JobStatus, PartStatus, RankStatus
+from clusterconsole.backends.records import MalformedRecord, decode
+from clusterconsole.backends.transport.pool import SessionPool
+from clusterconsole.backends.transport.target import NodeDown, NodeError
+
+# Each rank's share of this is read, within the two bounds.
+TAILS_BYTES = 32 * 1024 * 1024
+MIN_TAIL_BYTES, MAX_TAIL_BYTES = 8 * 1024, 128 * 1024
+ASK_TIMEOUT_S = 60.0
+# A node that has just failed to answer is given less.
+RETRY_TIMEOUT_S = 5.0
+SURVEY_TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Tails:
+    ranks: Mapping[int, tuple[Piece, ...]]
+
+
+async def explain(job: JobStatus, pool: SessionPool, survey: Survey, earlier: Sequence[Verdict] = ()) -> Verdict:
+    """For a job in any state. `earlier` are the verdicts on its earlier attempts. A node's failure never raises."""
+    if not is_failing(job) and not is_stalled(job):
+        return untroubled(job)
+    share_bytes = TAILS_BYTES // max(1, sum(len(part.ranks) for part in job.parts))
+    size_bytes = min(MAX_TAIL_BYTES, max(MIN_TAIL_BYTES, share_bytes))
+    answers = await asyncio.gather(*(_contact(job, part, pool, size_bytes) for part in job.parts))
+    contacts = dict(zip(job.nodes, answers, strict=True))
+    warnings = []
+    if unread := [part.node for part in job.parts if contacts[part.node].error and not part.error]:
+        warnings.append(f"{fold(unread)}: the output could not be read: {contacts[unread[0]].error}")
+    healths, job = await asyncio.gather(_healths(survey, contacts, warnings), with_fresh_places(job, pool))
+    # Thousands of ranks take seconds, in which the connections must stay alive.
+    return await asyncio.to_thread(weigh, job, contacts, healths, earlier, warnings)
+
+
+def weigh(
+    job: JobStatus,
+    contacts: Mapping[str, Contact],
+    healths: Mapping[str, NodeHealth],
+    earlier: Sequence[Verdict] = (),
+    warnings: Sequence[str] = (),
+) -> Verdict:
+    signatures = built_in_signatures()
+    try:
+        add_user_signatures(signatures)
+    except ClusterConsoleError as error:
+        warnings = [f"your signatures were not used: {error}", *warnings]
+    witnesses = tuple(
+        hear_witness(part.node, _as_seen(part, rank), contacts[part.node], signatures)
+        for part in job.parts
+        for rank in part.ranks
+    )
+    return judge(Scene(job, signatures, witnesses, contacts, healths, earlier, time.time()), warnings)
+
+
+def _as_seen(part: PartStatus, rank: RankStatus) -> RankStatus:
+    """A node that goes down may kill its ranks first, so the last that we saw of a silent one proves nothing."""
+    return dataclasses.replace(rank, exit_code=None) if part.error and rank.exit_code else rank
+
+
+async def _contact(job: JobStatus, part: PartStatus, pool: SessionPool, size_bytes: int) -> Contact:
+    async def ask() -> Contact:
+        session = await pool.session(part.node)
+        answer = await session.call(
+            "jobs.tails.tails", job=job.id, attempt=job.attempt, size_bytes=size_bytes, timeout_s=ASK_TIMEOUT_S
+        )
+        aliases = (part.node, session.hello.hostname, session.hello.ssh_address or part.node)
+        return Contact(session.clock_offset_s, decode(_Tails, answer).ranks, aliases)
+
+    try:
+        return await asyncio.wait_for(ask(), RETRY_TIMEOUT_S if part.error else None)
+    except asyncio.TimeoutError:
+        return Contact(error=part.error, answers=False)
+    except NodeError as error:
+        return Contact(error=error.reason, answers=not isinstance(error, NodeDown))
+    except MalformedRecord as error:
+        return Contact(error=error.message)
+
+
+async def _healths(survey: Survey, contacts: Mapping[str, Contact], warnings: list[str]) -> Mapping[str, NodeHealth]:
+    names = [name for name, contact in contacts.items() if contact.answers]
+    try:
+        return await asyncio.wait_for(survey(names), SURVEY_TIMEOUT_S) if names else {}
+    except (asyncio.TimeoutError, ClusterConsoleError) as error:
+        warnings.append(f"the nodes' health could not be checked: {str(error) or 'they did not answer in time'}")
+        return {}

@@ -1,0 +1,207 @@
+"""Find the rank that the others wait for: in a job that still hangs, and in one whose waits ran out."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from clusterconsole.backends.jobs.diagnosis.reports import Member
+from clusterconsole.backends.jobs.diagnosis.scene import (
+    Conclusion,
+    Scene,
+    Witness,
+    in_order,
+    sole_node,
+    sole_rank,
+    testimony,
+    who,
+)
+from clusterconsole.backends.jobs.diagnosis.signatures import Role
+from clusterconsole.backends.jobs.diagnosis.verdict import Confidence, name_ranks
+
+_DOING = {"sleeping": "sleeping", "running": "spinning", "stopped": "stopped", "blocked": "blocked on a disk or driver"}
+_ENQUEUED = re.compile(r"last enqueued (?:NCCL )?work: (-?\d{1,18})", re.IGNORECASE)
+_TIMED_OUT_AT = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18})")
+_GROUP = re.compile(r"\bPG GUID (\w+)|\bPG (?:ID )?(\d+)")
+_MISSED_BARRIER = re.compile(r"Ranks? (\d[\d, ]{0,2000}) failed to pass monitoredBarrier")
+
+
+def awaited(members: Sequence[Member]) -> list[Member]:
+    """By the hooks' reports and the processes' states. Empty if nobody stands out."""
+    if stopped := [member for member in members if member.state == "stopped"]:
+        return stopped
+    waiting = [member for member in members if member.waiting]
+    if not waiting and not any(member.process for member in members):
+        live = [member for member in members if member.state != "ended"]
+        blocked = [member for member in live if member.state == "blocked"]
+        return blocked if 0 < len(blocked) < len(live) else live if len(live) == 1 else []
+    late = _behind({index: member.process.groups for index, member in enumerate(members) if member.process})
+    absent = [index for index, member in enumerate(members) if not member.waiting]
+    if not waiting:
+        return [members[index] for index in late if members[index].state != "ended"]
+    chosen = [index for index in absent if index in late or members[index].process is None] or absent or sorted(late)
+    return [members[index] for index in chosen]
+
+
+def _behind(counts: Mapping[int, Mapping[str, int]]) -> set[int]:
+    """Those that have begun fewer collectives than another member of one of their groups."""
+    most: dict[str, int] = {}
+    for groups in counts.values():
+        for name, count in groups.items():
+            most[name] = max(count, most.get(name, count))
+    return {key for key, groups in counts.items() if any(count < most[name] for name, count in groups.items())}
+
+
+def hung(scene: Scene, stalled_s: float | None) -> Conclusion:
+    """`stalled_s` is None for a job that was ended for hanging."""
+    members = scene.members
+    suspects = awaited(members)
+    signature = scene.signatures["rank-stalled"]
+    verb = "was" if stalled_s is None else "is"
+    opening = "It was ended for making no progress." if stalled_s is None else f"No progress for {stalled_s:.0f} s."
+    if not suspects or len(suspects) == len(members) > 1:
+        return _nobody_stands_out(scene, opening, ended=stalled_s is None)
+    slots = {member.slot for member in suspects}
+    culprits = tuple(witness for witness in scene.witnesses if witness.status.rank in slots)
+    where = (culprits, sole_rank(suspects), sole_node(suspects))
+    evidence = _whereabouts(suspects, members, verb)
+    for culprit in culprits:
+        if culprit.finding and culprit.finding.is_root and culprit.finding.confidence is Confidence.HIGH:
+            summary = f"{opening} {who([culprit])} {culprit.finding.signature.title}, and did not exit."
+            found = (*testimony(culprit), *evidence)
+            return Conclusion(summary, culprit.finding.signature, Confidence.PROBABLE, *where, found)
+    if all(member.state == "ended" for member in suspects):
+        signature = scene.signatures["early-exit"]
+        return Conclusion(
+            f"{opening} {who(suspects)} {signature.title}.", signature, Confidence.PROBABLE, *where, evidence
+        )
+    first = suspects[0]
+    doing = f"{verb} {_doing(first)}" if len(suspects) == 1 else "stalled"
+    others = f", and the others {'waited' if stalled_s is None else 'wait'}" if any(m.waiting for m in members) else ""
+    resume = None
+    if first.state == "stopped" and stalled_s is not None:
+        pid = first.process.pid if first.process else culprits[0].status.pid
+        resume = f"A signal or a debugger stopped it. `kill -CONT {pid}` on {first.node} lets it go on."
+    confidence = Confidence.HIGH if first.state == "stopped" else Confidence.PROBABLE
+    return Conclusion(f"{opening} {who(suspects)} {doing}{others}.", signature, confidence, *where, evidence, resume)
+
+
+def _nobody_stands_out(scene: Scene, opening: str, ended: bool) -> Conclusion:
+    members = [member for member in scene.members if member.state != "ended"]
+    if members and all(member.waiting for member in members):
+        summary = f"{opening} Every rank {'waited' if ended else 'waits'} in a collective; cause unknown."
+        advice = "Check the fabric (`clusterconsole check --pairs`), and that all ranks call the same collectives."
+    else:
+        summary = f"{opening} No rank stands out; cause unknown."
+        advice = "Look for something that all ranks need, such as a file system. `clusterconsole stacks` shows where."
+    if not any(member.process for member in members):
+        advice = "No rank reported through the hook, which needs torch.distributed and is off under --no-hook."
+    signature = scene.signatures["rank-stalled"] if ended else None
+    return Conclusion(summary, signature, evidence=_grouped(members, "was" if ended else "is"), advice=advice)
+
+
+def _doing(member: Member) -> str:
+    doing = "waiting" if member.waiting else _DOING.get(member.state, member.state)
+    return f"{doing} at {member.process.place}" if member.process and member.process.place else doing
+
+
+def _grouped(members: Sequence[Member], verb: str, most: int = 3) -> tuple[str, ...]:
+    by_doing: dict[str, list[Member]] = {}
+    for member in members:
+        count = member.process.groups.get("default") if member.process else None
+        begun = "" if count is None else f"; collectives begun: {count}"
+        by_doing.setdefault(f"{_doing(member)}{begun}", []).append(member)
+    plural = {"is": "are", "was": "were"}[verb]
+    return tuple(
+        f"{name_ranks(member.rank for member in some)} {verb if len(some) == 1 else plural} {doing}"
+        for doing, some in sorted(by_doing.items(), key=lambda item: -len(item[1]))[:most]
+    )
+
+
+def _whereabouts(suspects: Sequence[Member], members: Sequence[Member], verb: str) -> tuple[str, ...]:
+    ranks = {member.rank for member in suspects}
+    others = [member for member in members if member.rank not in ranks and member.state != "ended"]
+    return (*_grouped(suspects, verb), *_grouped(others, verb, 2))
+
+
+def timed_out(scene: Scene) -> Conclusion | None:
+    """A rank that timed out was waiting, so the fault is with one that did not."""
+    waiters = in_order(each for each in scene.witnesses if each.role in (Role.TIMEOUT, Role.ROLL_CALL))
+    if not waiters:
+        return None
+    first = waiters[0]
+    assert first.finding
+    joining = first.role is Role.ROLL_CALL
+    suspects, reason = _missing(scene, waiters)
+    if not suspects:
+        signature = first.finding.signature if joining else scene.signatures["collective-timeout"]
+        subject = "Every rank" if len(waiters) == len(scene.witnesses) else who(waiters)
+        summary = f"{subject} {signature.title}, and no rank stands out; cause unknown."
+        return Conclusion(summary, signature, evidence=testimony(first))
+    started = all(member.process for each in suspects for member in each.members)
+    hooked = any(member.process for member in first.members)
+    # The hook wakes as a rank begins to join, so one without it never got that far.
+    unreached = joining and (started or not hooked)
+    signature = first.finding.signature if unreached else scene.signatures["rank-stalled"]
+    members = [member for each in suspects for member in each.members]
+    seen = [member for member in members if member.state in _DOING and (member.process or member.state == "stopped")]
+    if len(narrowed := awaited(members)) == 1 < len(members) and len(suspects) == 1:
+        members = narrowed
+    return Conclusion(
+        f"{who(members)} {'did not join the others' if unreached else signature.title}.",
+        signature,
+        Confidence.PROBABLE if sole_node(members) else Confidence.LOW,
+        suspects,
+        sole_rank(members),
+        sole_node(members),
+        (testimony(first)[0], f"{name_ranks(each.rank for each in members)} {reason}", *_grouped(seen, "was")),
+    )
+
+
+def _missing(scene: Scene, waiters: Sequence[Witness]) -> tuple[tuple[Witness, ...], str]:
+    everyone = scene.witnesses
+
+    def pick(indices: set[int]) -> tuple[Witness, ...]:
+        return tuple(everyone[index] for index in sorted(indices))
+
+    waited = {each.status.rank for each in waiters}
+    rest = {index for index, each in enumerate(everyone) if each.status.rank not in waited}
+    if stopped := {index for index in rest if everyone[index].report.state == "stopped"}:
+        return pick(stopped), "had been stopped by a signal"
+    named = {
+        int(number[:9])
+        for each in waiters
+        for line in each.reading.said
+        for numbers in _MISSED_BARRIER.findall(line)
+        for number in re.findall(r"\d+", numbers)
+    }
+    if absent := {index for index in rest if everyone[index].rank in named}:
+        return pick(absent), "did not reach the barrier"
+    logged = {index: found for index, each in enumerate(everyone) if (found := _logged_counts(each))}
+    # The counts of a rank that failed are not its last: it had no time to report them.
+    hooked = {index: each.members[0].process.groups for index, each in enumerate(everyone) if each.members[0].process}
+    in_step = {index for index in rest if all(member.waiting for member in everyone[index].members)}
+    late = _behind(logged)
+    for behind in (late & rest, (_behind(hooked) & rest) - in_step):
+        if behind:
+            return pick(behind), "had begun fewer collectives than the others"
+    rest -= in_step | logged.keys()
+    if not rest:
+        return (pick(late) if 2 * len(late) < len(everyone) else ()), "had begun fewer collectives than the others"
+    # When the first rank to time out exits, those that waited with it lose their connection to it.
+    quiet = {index for index in rest if everyone[index].finding is None} or rest
+    few = len(quiet) == 1 or Counter(each.node for each in pick(quiet)).total() <= len(waiters)
+    return (pick(quiet) if few else ()), "did not time out"
+
+
+def _logged_counts(witness: Witness) -> dict[str, int]:
+    """The collectives that it had begun, by process group, as NCCL's watchdog logs them."""
+    counts, timed_out_at = {}, {}
+    for line in witness.reading.said:
+        group = next(filter(None, found.groups())) if (found := _GROUP.search(line)) else "0"
+        if enqueued := _ENQUEUED.search(line):
+            counts[group] = int(enqueued[1])
+        elif work := _TIMED_OUT_AT.search(line):
+            timed_out_at[group] = int(work[1])
+    return counts or timed_out_at
