@@ -10,8 +10,8 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from clusterconsole.backends.cluster.onfail import HookRun, run_hook
 from clusterconsole.backends.cluster.recorder import Recorder
+from clusterconsole.backends.cluster.sitecommand import HookRun, run_hook
 from clusterconsole.backends.errors import ClusterConsoleError, InputError
 from clusterconsole.backends.health.result import NodeHealth, NodeStatus
 from clusterconsole.backends.hosts.exclusionfile import ExclusionFile
@@ -119,7 +119,7 @@ class Triage:
             [Exclusion(name, _reason(text or "failed"), user, now, automatic=True) for name, text in reasons.items()]
         )
 
-    async def run_on_fail(self, command: str, reasons: Mapping[str, str], *, job: str | None = None) -> list[HookRun]:
+    async def run_on_fail(self, command: str, reasons: Mapping[str, str]) -> list[HookRun]:
         """Run `command` once for each node, or refuse by the rule of `auto_exclude`."""
         self.refuse_mass_action(reasons, "run --on-fail for")
         turns = asyncio.Semaphore(HOOKS_AT_ONCE)
@@ -130,7 +130,6 @@ class Triage:
                 "CLUSTERCONSOLE_NODE": name,
                 "CLUSTERCONSOLE_HOST": target.host if target else name,
                 "CLUSTERCONSOLE_REASON": _reason(reason or "failed"),
-                "CLUSTERCONSOLE_FAILED_JOB": job or "",
             }
             async with turns:
                 outcome = await run_hook(command, name, variables)

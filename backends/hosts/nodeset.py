@@ -1,6 +1,6 @@
 """Node sets such as `gpu[01-16]!gpu07`, in ClusterShell's syntax without wildcards or groups.
 
-Expansion is ours, because ClusterShell sorts (the written order is the rank order) and expands before it can be bounded.
+Expansion is ours: ClusterShell sorts (the written order is the rank order), and expands before it can be bounded.
 """
 
 from __future__ import annotations

@@ -35,14 +35,16 @@ class HookRun:
         return f"--on-fail ran for {self.node}" if self.ok else f"--on-fail for {self.node} exited {self.exit_code}"
 
 
-async def run_hook(command: str, node: str, variables: Mapping[str, str]) -> HookRun:
-    """What nodes said reaches the command only in `variables`, never as shell text."""
+async def run_hook(command: str, node: str, variables: Mapping[str, str], stdin: bytes = b"") -> HookRun:
+    """What nodes said reaches the command only in `variables` and `stdin`, never as shell text."""
     try:
-        # A file and not a pipe: the command may leave something running in the background, and that is its right.
-        with tempfile.TemporaryFile() as output:
+        # Files and not pipes: the command may leave something running in the background, and that is its right.
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as source:
+            source.write(stdin)
+            source.seek(0)
             process = await asyncio.create_subprocess_shell(
                 command,
-                stdin=asyncio.subprocess.DEVNULL,
+                stdin=source,
                 stdout=output,
                 stderr=output,
                 env={**os.environ, **variables},
