@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.cli import Cli
 from tests.support.lab import Lab
+from tests.support.site import Site
 from tests.support.tools import need_program
 
 settings.register_profile(
@@ -55,6 +56,20 @@ def make_lab():
         yield make
         for lab in labs:
             lab.stop()
+
+
+@pytest.fixture
+def make_site(cli, make_lab):
+    """A lab with the command line pointed at it. Whatever its nodes still run is ended afterwards."""
+    sites = []
+
+    def make(count=2, slots=1, **options):
+        sites.append(Site(cli, make_lab(count, **options), slots))
+        return sites[-1]
+
+    yield make
+    for site in sites:
+        site.close()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,95 @@
+"""Naming jobs, seeing them from another machine, and pruning them."""
+
+import gzip
+import json
+
+from tests.support.site import lines_of
+from tests.support.waiting import wait_until
+
+WAITS = 'print("hello", rank); ready(); wait_for("end")'
+
+
+def test_a_second_machine_needs_only_the_hostfile(make_site):
+    site = make_site(2)
+    script, elsewhere = site.script(WAITS), site.second_machine()
+    job_id = site.detach("--name", "pretrain", script)
+    script.pids(2)
+    job = site.job(env=elsewhere)
+    assert (job["id"], job["name"], job["state"], job["exit_code"]) == (job_id, "pretrain", "running", None)
+    assert lines_of(site.run("logs", "pretrain", env=elsewhere).stdout, 1) == ["hello 1"]
+    assert site.run("stop", "pretrain", env=elsewhere).returncode == 0
+    assert site.job()["state"] == "stopped"
+
+
+def test_the_launching_machine_needs_no_flags(make_site, cli):
+    site = make_site(1)
+    script = site.script(WAITS)
+    job_id = site.detach(script)
+    script.pids(1)
+    assert [job["state"] for job in cli.json("jobs")["jobs"]] == ["running"]
+    assert cli("logs").stdout == "node0001 r0: hello 0\n"
+    assert cli("stop", job_id).returncode == 0
+
+
+def test_a_job_whose_nodes_are_all_gone_is_unknown_unless_its_end_was_seen(make_site):
+    site = make_site(1)
+    assert site.run("launch", "--name", "seen", site.script("pass")).returncode == 0
+    site.detach("--name", "unseen", site.script(WAITS))
+    site.lab.stop()
+    listed = site.json("jobs")
+    assert [(job["name"], job["state"], job["exit_code"]) for job in listed["jobs"]] == [
+        ("unseen", "unknown", None),
+        ("seen", "succeeded", 0),
+    ]
+    assert list(listed["unreachable"]) == ["node0001"]
+    assert site.run("logs", "unseen").returncode == 1
+
+
+def test_stop_refuses_a_name_that_two_running_jobs_share(make_site):
+    site = make_site(1)
+    ids = [site.detach("--name", "sweep", site.script(WAITS)) for _ in range(2)]
+    result = site.run("stop", "sweep")
+    assert result.returncode == 2
+    assert all(job_id in result.stderr for job_id in ids)
+    assert site.run("stop", ids[1]).returncode == 0
+    assert site.run("stop", "sweep").stdout == f"Job {ids[0]} stopped.\n"
+
+
+def test_an_unknown_job_rank_or_attempt_is_bad_usage(make_site):
+    site = make_site(1)
+    assert "there is no job" in site.run("logs").stderr
+    site.run("launch", site.script("pass"))
+    for arguments, text in [(("../x",), "no job"), (("--rank", 1), "no rank 1"), (("--attempt", 2), "1 attempt")]:
+        result = site.run("logs", *arguments)
+        assert result.returncode == 2 and text in result.stderr
+
+
+def test_a_record_from_a_node_cannot_run_commands_here(make_site, tmp_path):
+    site = make_site(1)
+    planted = tmp_path / "planted"
+    site.run("launch", site.script("sys.exit(1)"))
+    job_id = site.job()["id"]
+    folder = site.part_folder("node0001", job_id)
+    record = json.loads(gzip.decompress((folder / "job.json.gz").read_bytes()))
+    record["transport"]["ssh_options"] = [f"ProxyCommand=touch {planted}"]
+    (folder / "job.json.gz").write_bytes(gzip.compress(json.dumps(record).encode()))
+    plan = json.loads((folder / "plan.json").read_text())
+    plan["spec"]["on_fail"] = f"touch {planted}"
+    (folder / "plan.json").write_text(json.dumps(plan))
+    for environment in (site.second_machine(), {}):
+        result = site.run("relaunch", job_id, env=environment)
+        assert result.returncode == 1 and "started: 1 rank" in result.stderr
+    assert not planted.exists()
+
+
+def test_prune_deletes_only_what_has_ended_and_is_old_enough(make_site):
+    site = make_site(2)
+    site.run("launch", site.script("pass"))
+    ended_id, running_id = site.job()["id"], site.detach(site.script(WAITS))
+    assert site.json("prune")["jobs"] == []
+    assert site.run("prune", running_id).returncode == 1
+    old = wait_until(lambda: site.json("prune", "--older-than", "1s", "--dry-run")["jobs"], "the job to be old")
+    assert [job["id"] for job in old] == [ended_id] and site.part_folder("node0001", ended_id).exists()
+    assert site.run("prune", "--older-than", "1s").returncode == 0
+    assert [job["id"] for job in site.json("jobs")["jobs"]] == [running_id]
+    assert not any(site.part_folder(host, ended_id).exists() for host in site.lab.hosts)

@@ -1,0 +1,60 @@
+"""A network and small disks of a test's own, so that it can cut and fill them."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+from tests.support.tools import need_namespaces, need_program
+
+_CLONE_NEWNET = 0x40000000
+
+
+class Firewall:
+    def __init__(self):
+        self._nft = need_program("nft")
+        self._apply("add table inet test; add chain inet test in { type filter hook input priority 0; }")
+
+    def add(self, rule):
+        self._apply(f"add rule inet test in {rule}")
+
+    def heal(self):
+        self._apply("flush chain inet test in")
+
+    def _apply(self, commands):
+        subprocess.run([self._nft, commands], check=True)
+
+
+@contextlib.contextmanager
+def own_network():
+    """This thread, and all that it starts, live in a new network namespace with only a loopback interface."""
+    need_namespaces()
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open("/proc/thread-self/ns/net") as original:
+        assert libc.unshare(_CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+        try:
+            subprocess.run([need_program("ip"), "link", "set", "lo", "up"], check=True)
+            yield Firewall()
+        finally:
+            assert libc.setns(original.fileno(), _CLONE_NEWNET) == 0
+
+
+@contextlib.contextmanager
+def small_disk(folder, size):
+    """A tmpfs that is mounted only in a helper's namespace, and reached through that helper's root."""
+    need_namespaces()
+    folder.mkdir()
+    script = 'mount -t tmpfs -o size="$1" small "$2" && echo mounted && exec cat'
+    argv = ["unshare", "--mount", "sh", "-c", script, "sh", size, folder]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"mounted\n"
+        yield Path(f"/proc/{holder.pid}/root{folder}")
+
+
+def fill(disk):
+    """Returns the file to delete in order to make room again."""
+    with contextlib.suppress(OSError), open(disk / "ballast", "ab", buffering=0) as file:
+        for _ in range(100_000):
+            file.write(b"\1" * 4096)
+    return disk / "ballast"
