@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from clusterconsole.backends.facts import NodeFacts, Sample
 from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
+from clusterconsole.backends.hosts.exclusions import excluded_gpu, is_whole_node
 from clusterconsole.backends.hosts.host import Exclusion
 from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.records import TextEnum
@@ -39,7 +40,7 @@ _CONDITIONS = {
     NodeStatus.WARN: Condition.WARN,
     NodeStatus.PASS: Condition.OK,
 }
-_CHECK_ORDER = (CheckStatus.FAIL, CheckStatus.WARN, CheckStatus.UNKNOWN, CheckStatus.PASS, CheckStatus.SKIPPED)
+CHECK_ORDER = (CheckStatus.FAIL, CheckStatus.WARN, CheckStatus.UNKNOWN, CheckStatus.PASS, CheckStatus.SKIPPED)
 
 
 class Moment(NamedTuple):
@@ -58,6 +59,9 @@ class Load(NamedTuple):
     ib_bytes_per_s: float | None = None
     # Of the ports' line rate.
     ib_pct: float | None = None
+
+
+NO_LOAD = Load()
 
 
 class Reading(NamedTuple):
@@ -94,6 +98,11 @@ class NodeState:
     jobs: tuple[JobBrief, ...] = ()
     # When each present problem was first seen, by check id; under "" for being down.
     since: Mapping[str, float] = field(default_factory=dict)
+    # Stored, since a map or a sort asks it of every node.
+    condition: Condition = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "condition", Condition.EXCLUDED if self.exclusion else self.health_condition)
 
     @property
     def facts(self) -> NodeFacts | None:
@@ -102,7 +111,7 @@ class NodeState:
     @property
     def exclusion(self) -> Exclusion | None:
         """That of the whole node."""
-        return next((entry for entry in self.exclusions if entry.gpu_uuid is None and entry.gpu_index is None), None)
+        return next((entry for entry in self.exclusions if is_whole_node(entry)), None)
 
     @property
     def health_condition(self) -> Condition:
@@ -111,24 +120,46 @@ class NodeState:
         return _CONDITIONS[self.health.status] if self.health else Condition.CONNECTING
 
     @property
-    def condition(self) -> Condition:
-        return Condition.EXCLUDED if self.exclusions and self.exclusion else self.health_condition
-
-    @property
     def checks(self) -> list[CheckResult]:
         """Worst first."""
-        return sorted(self.health.checks if self.health else (), key=lambda check: _CHECK_ORDER.index(check.status))
+        return sorted(self.health.checks if self.health else (), key=lambda check: CHECK_ORDER.index(check.status))
 
     @property
     def problems(self) -> list[CheckResult]:
         return [check for check in self.checks if check.status in (CheckStatus.FAIL, CheckStatus.WARN)]
 
+    @property
+    def unknown_checks(self) -> list[CheckResult]:
+        return [check for check in (self.health.checks if self.health else ()) if check.status is CheckStatus.UNKNOWN]
+
+    @property
+    def trouble(self) -> str | None:
+        """The worst that is wrong with it, in a line."""
+        if self.error or not self.health or self.health.status is NodeStatus.PASS:
+            return self.error
+        return self.health.error or (check.summary if (check := self.worst_check) else "its devices could not be read")
+
+    @property
+    def worst_check(self) -> CheckResult | None:
+        """The one that decides its health."""
+        if not self.health or self.health.status is NodeStatus.PASS:
+            return None
+        return next((check for check in self.health.checks if check.status.value == self.health.status.value), None)
+
+    @property
+    def has_gpu_work(self) -> bool:
+        return bool(self.facts and any(gpu.processes for gpu in self.facts.gpus))
+
+    @property
+    def is_free(self) -> bool:
+        """Fit for a new job, and known to have no work on its GPUs."""
+        if self.condition not in (Condition.OK, Condition.WARN) or self.jobs or not self.facts:
+            return False
+        return all(gpu.processes == () for gpu in self.facts.gpus)
+
     def gpu_exclusion(self, index: int) -> Exclusion | None:
         uuid = next((gpu.uuid for gpu in self.facts.gpus if gpu.index == index), None) if self.facts else None
-        for entry in self.exclusions:
-            if entry.gpu_uuid == uuid if entry.gpu_uuid and uuid else entry.gpu_index == index:
-                return entry
-        return None
+        return excluded_gpu(self.exclusions, index, uuid)
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +183,10 @@ class FleetState:
         """The node's reading, unless it is stale."""
         reading = self.readings.get(name)
         return reading if reading and reading.stale_at > self.at and not self.nodes[name].error else None
+
+    def load(self, name: str) -> Load:
+        """All unknown, unless the node's reading is live."""
+        return reading.load if (reading := self.live(name)) else NO_LOAD
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -190,7 +225,7 @@ def next_reading(
 
 def combined(loads: list[Load]) -> Load:
     if not loads:
-        return Load()
+        return NO_LOAD
     utilization, memory, temperature, traffic, traffic_pct = zip(*loads, strict=True)
     hottest = max((value for value in temperature if value is not None), default=None)
     return Load(mean(utilization), mean(memory), hottest, total(traffic), mean(traffic_pct))

@@ -8,7 +8,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,6 +27,8 @@ from clusterconsole.backends.plaintext import plain
 from clusterconsole.backends.state import FleetState
 from clusterconsole.console import screens
 from clusterconsole.console.appearance import Appearance
+from clusterconsole.console.deep_run import DeepRun
+from clusterconsole.console.dialogs.ssh import DialogAsker
 from clusterconsole.console.keys import checked_keymap
 from clusterconsole.console.palette import Commands
 from clusterconsole.console.screens.base import ConsoleScreen
@@ -34,6 +36,8 @@ from clusterconsole.widgets.chrome import SECTIONS
 from clusterconsole.widgets.ink import Ink
 
 if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.facade import Cluster
+    from clusterconsole.backends.cluster.monitor import Monitor
     from clusterconsole.backends.launch.spec import LaunchSpec
 
 # Given a screen's NAME and the fleet, a line of advice or None. Keys go between backticks.
@@ -60,7 +64,12 @@ class ConsoleApp(App[None]):
     ]
 
     def __init__(
-        self, open_cluster: OpenCluster, read_only: bool, hint: Hint | None, first_spec: Callable[[], LaunchSpec] | None
+        self,
+        open_cluster: OpenCluster,
+        read_only: bool,
+        hint: Hint | None,
+        first_spec: Callable[[], LaunchSpec] | None,
+        welcome: bool,
     ) -> None:
         settings = load_settings()
         sheets = sorted(
@@ -73,6 +82,12 @@ class ConsoleApp(App[None]):
         self.first_spec = first_spec
         self.fleet = FleetState()
         self.marks: set[str] = set()
+        self.deep = DeepRun()
+        # What the user has run on nodes, oldest first.
+        self.commands: list[str] = []
+        self.wants_demo = False
+        self._welcome = welcome
+        self._monitor: Monitor | None = None
         self.failure: ClusterConsoleError | None = None
         self.appearance = Appearance(settings.theme)
         self.keymap = dict(settings.keys)
@@ -90,6 +105,8 @@ class ConsoleApp(App[None]):
         for problem in problems:
             self.notify(problem, severity="warning")
         self.run_worker(self._follow_fleet())
+        if self._welcome:
+            self.attempt("offer the demo", self._offer_the_demo)
 
     async def on_unmount(self) -> None:
         await self.backend.close()
@@ -136,8 +153,24 @@ class ConsoleApp(App[None]):
             await self.pop_screen()
         return self.screen
 
-    async def open_node(self, name: str) -> None:
-        await self.push_screen(_screen("node", name))
+    async def open_node(self, name: str, order: Sequence[str] = ()) -> None:
+        """`order` is what the keys for the next and the previous node go through."""
+        await self.push_screen(_screen("node", name, order if len(order) > 1 else list(self.fleet.nodes)))
+
+    def look_at(self, in_view: Iterable[str], opened: str | None = None) -> None:
+        if self._monitor:
+            self._monitor.look_at(in_view, opened)
+
+    def redraw(self) -> None:
+        """Show the newest snapshot on the screen that is in view, under a dialog too."""
+        if self._monitor:
+            fleet = self._monitor.fleet
+            for trouble in set(fleet.troubles) - set(self.fleet.troubles):
+                self.notify(trouble, severity="error")
+            self.fleet = fleet
+        in_view = (screen for screen in reversed(self.screen_stack) if isinstance(screen, ConsoleScreen))
+        if screen := next(in_view, None):
+            screen.refresh_view()
 
     def choose_theme(self, name: str) -> None:
         self._use_theme(name)
@@ -170,10 +203,23 @@ class ConsoleApp(App[None]):
         self.set_keymap(self.keymap)
         return problems
 
+    async def _offer_the_demo(self) -> None:
+        from clusterconsole.console.dialogs.welcome import Welcome
+
+        if await self.push_screen_wait(Welcome()):
+            self.wants_demo = True
+            self.exit()
+
     async def _follow_fleet(self) -> None:
+        asker = DialogAsker(self)
+
+        def start(cluster: Cluster) -> Monitor:
+            cluster.pool.asker = asker
+            cluster.monitor.start()
+            return cluster.monitor
+
         try:
-            monitor = await self.backend.call(lambda cluster: cluster.monitor)
-            await self.backend.call(lambda cluster: monitor.start())
+            monitor = self._monitor = await self.backend.call(start)
         except ClusterConsoleError as error:
             self.failure = error
             self.exit()
@@ -182,12 +228,8 @@ class ConsoleApp(App[None]):
         while True:
             # Ages go on counting even if the monitor has stalled.
             if monitor.fleet is not self.fleet or loop.time() - drawn_at > 1.5:
-                for trouble in set(monitor.fleet.troubles) - set(self.fleet.troubles):
-                    self.notify(trouble, severity="error")
-                self.fleet, drawn_at = monitor.fleet, loop.time()
-                in_view = (screen for screen in reversed(self.screen_stack) if isinstance(screen, ConsoleScreen))
-                if screen := next(in_view, None):
-                    screen.refresh_view()
+                drawn_at = loop.time()
+                self.redraw()
             await asyncio.sleep(FRAME_S)
 
 
@@ -197,9 +239,13 @@ def make_app(
     read_only: bool = False,
     hint: Hint | None = None,
     first_spec: Callable[[], LaunchSpec] | None = None,
+    welcome: bool = False,
 ) -> ConsoleApp:
-    """`open_cluster` is called on the cluster's thread. `first_spec` gives the job that the launch form starts with."""
-    return ConsoleApp(open_cluster, read_only, hint, first_spec)
+    """`open_cluster` is called on the cluster's thread. `first_spec` gives the job that the launch form starts with.
+
+    `welcome` is for a user who named no nodes, and offers this machine or the demo.
+    """
+    return ConsoleApp(open_cluster, read_only, hint, first_spec, welcome)
 
 
 def run_app(app: ConsoleApp) -> int:

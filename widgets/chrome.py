@@ -11,7 +11,7 @@ from textual.keys import key_to_character
 from textual.message import Message
 
 from clusterconsole.widgets.canvas import Canvas
-from clusterconsole.widgets.ink import Line, Span, fit, width_of
+from clusterconsole.widgets.ink import Line, Span, fit, joined, width_of
 
 SECTIONS = ("fleet", "health", "launch", "jobs")
 
@@ -41,22 +41,30 @@ class TopBar(Canvas):
     def __init__(self, section: str) -> None:
         super().__init__()
         self._section = section
-        self._status: Line = ()
+        self._parts: Sequence[Line] = ()
 
-    def show(self, status: Line) -> None:
-        self._status = status
+    def show(self, *parts: Line) -> None:
+        self._parts = parts
         self.redraw()
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
-        tabs = [span for section in SECTIONS for span in self._tab(section)]
-        return [[*tabs, *fit([*self._status, " "], width - width_of(tabs), right=True)]]
+        status = [*joined(self._parts), " "]
+        tabs = self._tabs(width)
+        line = [span for tab in tabs for span in tab]
+        return [[*line, *fit(status, width - width_of(line), right=True)]]
 
     def on_click(self, event: events.Click) -> None:
         x = event.x
-        for section in SECTIONS:
-            if (x := x - width_of(self._tab(section))) < 0:
+        for section, tab in zip(SECTIONS, self._tabs(self.size.width), strict=True):
+            if (x := x - width_of(tab)) < 0:
                 self.post_message(self.Picked(section))
                 return
+
+    def _tabs(self, width: int) -> list[list[Span]]:
+        """The other screens' names give way to the status."""
+        tabs = [self._tab(section) for section in SECTIONS]
+        crowded = sum(map(width_of, tabs)) + width_of(joined(self._parts)) + 2 > width
+        return [tab[:1] for tab in tabs] if crowded else tabs
 
     def _tab(self, section: str) -> list[Span]:
         number, name = SECTIONS.index(section) + 1, section.capitalize()
@@ -68,8 +76,10 @@ class TopBar(Canvas):
 class KeyBar(Canvas):
     """The keys that work now. Those that do not fit are dropped from the end, but help always stays."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: Sequence[str] = ()) -> None:
+        """`first` holds the ids of the keys that lead."""
         super().__init__()
+        self._places = {binding_id: place for place, binding_id in enumerate(first)}
         self._shown: list[tuple[str, Line]] = []
 
     def on_mount(self) -> None:
@@ -77,7 +87,9 @@ class KeyBar(Canvas):
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
         entries: dict[str, tuple[str, Line]] = {}
-        for key, (_, binding, enabled, _) in self.screen.active_bindings.items():
+        active = self.screen.active_bindings
+        for key in sorted(active, key=lambda key: self._places.get(active[key].binding.id or "", len(self._places))):
+            _, binding, enabled, _ = active[key]
             if binding.show and enabled:
                 label = [" ", (key_name(key), "accent bold"), (f" {binding.description} ", "dim")]
                 entries.setdefault(binding.action, (key, label))

@@ -12,10 +12,12 @@ FAIL = ("✖", "fail")
 UNKNOWN = ("◌", "unknown")
 EXCLUDED = ("⊘", "excluded")
 QUIET = ("·", "dim")
+MARK = ("●", "accent")
 
-_BLOCKS = "▁▂▃▄▅▆▇█"
+# Without the full block, so that one row's bars never run into those of the row above.
+_BLOCKS = "▁▂▃▄▅▆▇"
 # For terminals without Unicode.
-TO_ASCII = str.maketrans("▪▲✖◌⊘·…›●■━─┃│×↑↓←→" + _BLOCKS, ".!X?-.~>*##-||x^v<>" + "_.:-=+*#")
+TO_ASCII = str.maketrans("▪▲✖◌⊘·…›●■━─┃│×↑↓←→" + _BLOCKS, ".!X?-.~>*##-||x^v<>" + "_.:-=+#")
 
 _BY_STATE = {
     **dict.fromkeys(("ok", "pass", "running", "succeeded"), OK),
@@ -30,6 +32,12 @@ _BY_STATE = {
 def glyph(state: str) -> tuple[str, str]:
     """For the state of a node, a check or a job."""
     return _BY_STATE[str(state)]
+
+
+def emphasis(state: str) -> str:
+    """The role for words about a state: only trouble has a colour."""
+    mark = glyph(state)
+    return "" if mark is OK else mark[1]
 
 
 def ramp(share: float) -> str:
@@ -49,6 +57,6 @@ def sparkline(shares: Iterable[float | None], width: int) -> list[tuple[str, str
     return [(" " * (width - len(shown)), ""), *shown]
 
 
-def bar(share: float | None, width: int) -> list[tuple[str, str]]:
+def bar(share: float | None, width: int, role: str = "busy") -> list[tuple[str, str]]:
     filled = 0 if not share or share < 0.005 else max(1, min(width, round(share * width)))
-    return [("━" * filled, "busy"), ("─" * (width - filled), "faint")]
+    return [("━" * filled, role), ("─" * (width - filled), "faint")]

@@ -1,7 +1,7 @@
 """Lines of (text, role) spans, and the ink that paints them in the theme's colours.
 
 Text is never markup, and is made plain here. A role is one or more words: a colour of the palette (`dim`, `accent`,
-`fail`, `ramp3`, `series0`, ...), `bold`, `underline`, `reverse`, `cursor` (the cursor's background) or `label` (dim;
+`fail`, `ramp3`, `series0`, ...), `bold`, `underline`, `reverse`, a background (`cursor`, `card`) or `label` (dim;
 a wrapped line that starts with a label hangs after it).
 """
 
@@ -34,6 +34,7 @@ class Ink:
         self._words |= {word: Style.parse(word) for word in ("bold", "underline", "reverse")}
         tinted = colour and not palette.ansi
         self._words["cursor"] = Style(bgcolor=Color.parse(palette.cursor).rich_color) if tinted else Style(bold=True)
+        self._words["card"] = Style(bgcolor=Color.parse(palette.raised).rich_color) if tinted else Style()
         if palette.ansi:
             self._words["dim"] = self._words["excluded"] = Style(dim=True)
         self._words["label"] = self._words["dim"]
@@ -84,6 +85,19 @@ def joined(parts: Iterable[Line], separator: Span | str = (" · ", "dim")) -> li
         if part:
             line += [separator, *part] if line else part
     return line
+
+
+def spread(left: Line, right: Line, width: int) -> list[Span]:
+    """`right` stands at the edge, and is left out if there is no room for both."""
+    spare = width - width_of(left) - width_of(right)
+    return spans([*left, " " * spare, *right]) if spare > 0 else fit(left, width)
+
+
+def labelled(rows: Iterable[tuple[str, Line | str | None]]) -> list[Line]:
+    """A line for each label that has a value, with the values in one column."""
+    kept = [(label, [value] if isinstance(value, str) else value) for label, value in rows if value]
+    width = max((len(label) for label, _ in kept), default=0) + 2
+    return [[(label.ljust(width), "label"), *value] for label, value in kept]
 
 
 def fit(line: Line, width: int, *, right: bool = False) -> list[Span]:

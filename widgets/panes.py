@@ -11,6 +11,9 @@ from textual.widget import Widget
 from clusterconsole.widgets.canvas import Canvas
 from clusterconsole.widgets.ink import Line, Span, width_of
 
+# The columns that a pane's accent bar and its margin take.
+PANE_EDGES = 2
+
 
 class Pane(Vertical):
     ALLOW_MAXIMIZE = True

@@ -12,6 +12,7 @@ from textual.geometry import Size
 from textual.message import Message
 
 from clusterconsole.widgets.canvas import WHEEL_LINES, Canvas, with_scrollbar
+from clusterconsole.widgets.glyphs import MARK
 from clusterconsole.widgets.ink import Line, Span, fit, restyled, wrap
 
 K = TypeVar("K", bound=Hashable)
@@ -67,6 +68,7 @@ class Table(Canvas, Generic[K], can_focus=True):
         super().__init__(id=id, classes=classes)
         self.columns = columns
         self.empty = empty
+        self.sorted_column: int | None = None
         self.keys: Sequence[K] = ()
         self.is_marked: Callable[[K], bool] = lambda key: False
         self._cells: Callable[[K], Sequence[Cell]] = lambda key: ()
@@ -119,7 +121,11 @@ class Table(Canvas, Generic[K], can_focus=True):
         room = width - 2 if total > page else width
         widths = self.widths(room)
         rows = [self._row(self._first + y, key, widths, room) for y, key in enumerate(self.visible_keys)]
-        header = [" " * GUTTER, *self._align([(column.title, "dim") for column in self.columns], widths)]
+        titles = [
+            (column.title, "bold underline" if index == self.sorted_column else "dim")
+            for index, column in enumerate(self.columns)
+        ]
+        header = [" " * GUTTER, *self._align(titles, widths)]
         return [header] * self._header + (with_scrollbar(rows, width, self._first, total) if total > page else rows)
 
     def action_move(self, rows: int) -> None:
@@ -158,7 +164,7 @@ class Table(Canvas, Generic[K], can_focus=True):
     def _row(self, index: int, key: K, widths: list[int], width: int) -> Line:
         here = index == self._index
         cursor = ("›", "accent bold" if self.has_focus else "dim") if here else " "
-        line = [cursor, ("●", "accent") if self.is_marked(key) else " ", *self._align(self._cells(key), widths)]
+        line = [cursor, MARK if self.is_marked(key) else " ", *self._align(self._cells(key), widths)]
         return restyled(fit(line, width), "cursor") if here and self.has_focus else line
 
     def _align(self, cells: Sequence[Cell], widths: list[int]) -> list[Span | str]:

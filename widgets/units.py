@@ -15,6 +15,12 @@ def celsius(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.0f}C"
 
 
+def watts(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:.0f}W" if value < 999.5 else f"{value / 1000:.1f}kW" if value < 9950 else f"{value / 1000:.0f}kW"
+
+
 def size(value_bytes: float | None) -> str:
     if value_bytes is None:
         return UNKNOWN

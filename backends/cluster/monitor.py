@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from clusterconsole.backends.cluster.watch import NodeWatch, Pace
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.health.result import NodeStatus
+from clusterconsole.backends.hosts.exclusions import by_node
 from clusterconsole.backends.hosts.host import Exclusion
 from clusterconsole.backends.state import HISTORY_S, Condition, FleetState, JobBrief, NodeState, combined
 
@@ -25,6 +26,8 @@ RECORDS_INTERVAL_S = 2.0
 CHECK_INTERVAL_S = 30.0
 OPEN_CHECK_INTERVAL_S = 5.0
 CHECKS_PER_S = 16
+# Listing the jobs asks every node.
+LISTINGS_PER_S = 128
 LONGEST_SAMPLE_INTERVAL_S = 10
 # A chore rests this many times as long as it took, so that it slows down as the fleet grows.
 REST_FACTOR = 4
@@ -33,7 +36,7 @@ _UNSEEN = (Condition.DOWN, Condition.UNKNOWN)
 
 
 class Monitor:
-    """`fleet` may be read from any thread; all else belongs to the cluster's loop."""
+    """`fleet` and `look_at` may be used from any thread; all else belongs to the cluster's loop."""
 
     def __init__(self, cluster: Cluster) -> None:
         # In a fleet of more nodes than this, those out of view are sampled less often than once a second.
@@ -63,7 +66,7 @@ class Monitor:
             self._watches[node.name] = NodeWatch(self._cluster, node.name, self._pace(node), self._note_checked)
         work = [
             self._repeat("read the exclusions", self.read_exclusions, RECORDS_INTERVAL_S),
-            self._repeat("list the jobs", self.read_jobs, RECORDS_INTERVAL_S),
+            self._repeat("list the jobs", self.read_jobs, max(RECORDS_INTERVAL_S, len(self._watches) / LISTINGS_PER_S)),
             self._repeat("judge the nodes", self._judge, JUDGE_INTERVAL_S),
             self._tick(),
             *(watch.run() for watch in self._watches.values()),
@@ -84,6 +87,9 @@ class Monitor:
         self._in_view, self._open = frozenset(in_view), opened
 
     async def recheck(self, names: Sequence[str]) -> None:
+        """For a node that is down, this is the user's own reconnect: a declined SSH question is put again."""
+        if any(self.fleet.nodes[name].error for name in names):
+            self._cluster.pool.ask_again()
         for name, health in (await self._cluster.health.survey(names)).items():
             watch = self._watches.get(name)
             if watch and watch.error and health.status is not NodeStatus.UNREACHABLE:
@@ -92,9 +98,7 @@ class Monitor:
         self.publish()
 
     async def read_exclusions(self) -> None:
-        found = defaultdict(list)
-        for exclusion in await self._cluster.triage.exclusions():
-            found[exclusion.node].append(exclusion)
+        found = by_node(await self._cluster.triage.exclusions())
         if (exclusions := {name: tuple(entries) for name, entries in found.items()}) != self._exclusions:
             self._exclusions = exclusions
             self.publish()
@@ -121,6 +125,8 @@ class Monitor:
             counts = Counter(node.condition for node in nodes.values())
         readings = {name: watch.reading for name, watch in self._watches.items() if watch.reading}
         troubles = tuple(self._troubles.values())
+        if unwritten := self._cluster.triage.history_trouble:
+            troubles += (f"Cannot keep the history: {unwritten}",)
         fleet = replace(
             before, nodes=nodes, readings=readings, counts=counts, jobs=self._jobs, at=now, troubles=troubles
         )

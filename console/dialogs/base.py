@@ -46,6 +46,10 @@ class Dialog(ModalScreen[T | None]):
         self.answer(None)
 
 
+def buttons(no: str, yes: str) -> Horizontal:
+    return Horizontal(Button(no, id="no", compact=True), Button(yes, id="yes", compact=True), classes="buttons")
+
+
 def field(label: str, entry: Input) -> Horizontal:
     return Horizontal(Label(label, markup=False), entry, classes="field")
 
@@ -69,9 +73,7 @@ class Confirm(Dialog[bool]):
 
     def compose_body(self) -> ComposeResult:
         yield TextView(self._lines, scrolls=True, id="question")
-        with Horizontal(classes="buttons"):
-            yield Button("Cancel", id="no", compact=True)
-            yield Button(self._verb, id="yes", compact=True)
+        yield buttons("Cancel", self._verb)
 
     def on_button_pressed(self, event: Button.Pressed) -> None:
         self.answer(event.button.id == "yes")

@@ -21,7 +21,7 @@ _LEGEND = (
     (glyphs.FAIL, "failed"),
     (glyphs.UNKNOWN, "down or unknown"),
     (glyphs.EXCLUDED, "excluded"),
-    (("●", "accent"), "marked"),
+    (glyphs.MARK, "marked"),
 )
 
 

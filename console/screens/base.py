@@ -41,6 +41,8 @@ class ConsoleScreen(Screen[None]):
     ABOUT: ClassVar[str] = ""
     # The actions that --read-only removes.
     CHANGES: ClassVar[frozenset[str]] = frozenset()
+    # The ids of the keys that lead the bottom line.
+    KEY_ORDER: ClassVar[tuple[str, ...]] = ()
 
     ALLOW_IN_MAXIMIZED_VIEW = "TopBar, BottomBar, .-textual-system"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -80,7 +82,7 @@ class ConsoleScreen(Screen[None]):
         with Vertical(id="body"):
             yield from self.compose_body()
         yield TextView(id="too-small")
-        yield BottomBar(TextView(id="hint"), KeyBar())
+        yield BottomBar(TextView(id="hint"), KeyBar(self.KEY_ORDER))
 
     def compose_body(self) -> ComposeResult:
         raise NotImplementedError
@@ -110,7 +112,8 @@ class ConsoleScreen(Screen[None]):
         if not self.is_mounted:
             return
         app = self.console_app
-        self.query_one(TopBar).show(status_line(self.fleet, time.time(), read_only=app.read_only))
+        notes = [app.deep.brief(), [(f"{len(app.marks):,} marked", "accent")] if app.marks else []]
+        self.query_one(TopBar).show(*notes, status_line(self.fleet, time.time(), read_only=app.read_only))
         hint = app.hint(self.NAME, self.fleet) if app.hint else None
         hint_view = self.query_one("#hint", TextView)
         hint_view.set_class(bool(hint), "-shown")

@@ -1,0 +1,145 @@
+"""Run a shell command on some nodes, and read the folded output."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, cast
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import Input
+from textual.worker import Worker
+
+from clusterconsole.backends.cluster.folding import OutputGroup, fold_results
+from clusterconsole.backends.plaintext import plain
+from clusterconsole.backends.state import NodeState
+from clusterconsole.console.dialogs.base import Dialog, field
+from clusterconsole.console.dialogs.save import save_text
+from clusterconsole.widgets import units
+from clusterconsole.widgets.canvas import TextView
+from clusterconsole.widgets.node_text import named, work_warnings
+from clusterconsole.widgets.run_output import output_lines, output_text
+
+if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.shell import CommandResult
+    from clusterconsole.console.app import ConsoleApp
+
+FRAME_S = 0.3
+
+
+class RunCommand(Dialog[None]):
+    AUTO_FOCUS = "Input"
+    DEFAULT_CSS = """
+    RunCommand #about { max-height: 4; }
+    RunCommand #output { height: 1fr; }
+    RunCommand #progress { margin: 1 0; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "submit", "run", priority=True, id="run.submit"),
+        Binding("up", "recall(-1)", "earlier", id="run.earlier"),
+        Binding("down", "recall(1)", "later", show=False, id="run.later"),
+        Binding("exclamation_mark", "edit", "another command", id="run.edit"),
+        Binding("b", "diffs", "diff or whole", id="run.diffs"),
+        Binding("y", "copy", "copy", id="run.copy"),
+        Binding("ctrl+s", "save", "save", id="run.save"),
+        Binding("escape", "cancel", "close", id="run.close"),
+    ]
+
+    def __init__(self, nodes: Sequence[NodeState]) -> None:
+        self._names = [node.name for node in nodes]
+        super().__init__(f"Run on {named(self._names)}", classes="-large")
+        self._warnings = work_warnings(nodes)
+        self._entry = Input(placeholder="for the nodes' shell, as in  nvidia-smi -L | wc -l")
+        self._progress = TextView(id="progress")
+        self._output = TextView(scrolls=True, id="output")
+        self._groups: Sequence[OutputGroup] = ()
+        self._worker: Worker[None] | None = None
+        self._diffs = True
+        self._recalled = 0
+
+    @property
+    def console_app(self) -> ConsoleApp:
+        return cast("ConsoleApp", self.app)
+
+    @property
+    def _busy(self) -> bool:
+        return bool(self._worker and not self._worker.is_finished)
+
+    def compose_body(self) -> ComposeResult:
+        yield TextView(self._warnings, id="about")
+        yield field("Command", self._entry)
+        yield self._progress
+        yield self._output
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        """A second enter, meant for nothing, must not run the command again."""
+        if action in ("submit", "recall"):
+            return self.focused is self._entry and not self._busy
+        return bool(self._groups) if action in ("diffs", "copy", "save") else True
+
+    def action_submit(self) -> None:
+        if command := self._entry.value.strip():
+            commands, self._recalled = self.console_app.commands, 0
+            commands[:] = [*(earlier for earlier in commands if earlier != command), command]
+            self._worker = self.console_app.attempt("run the command", partial(self._run, command), owner=self)
+            self.set_focus(self._output)
+
+    def action_recall(self, step: int) -> None:
+        commands = self.console_app.commands
+        self._recalled = max(-len(commands), min(0, self._recalled + step))
+        self._entry.value = commands[self._recalled] if self._recalled else ""
+        self._entry.action_end()
+
+    def action_edit(self) -> None:
+        self.set_focus(self._entry)
+
+    def action_diffs(self) -> None:
+        self._diffs = not self._diffs
+        self._output.show(output_lines(self._groups, diffs=self._diffs))
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(plain(output_text(self._groups)))
+        self.notify("Copied the output.")
+
+    def action_save(self) -> None:
+        save = partial(save_text, self.app, "the output", "output.txt", output_text(self._groups))
+        self.console_app.attempt("save the output", save, owner=self)
+
+    def action_cancel(self) -> None:
+        if self._worker and self._busy:
+            self._worker.cancel()
+        else:
+            super().action_cancel()
+
+    async def _run(self, command: str) -> None:
+        results: list[CommandResult] = []
+        shell = await self.console_app.backend.call(lambda cluster: cluster.shell)
+        run = partial(shell.run, command, self._names, merge_stderr=True, on_result=results.append)
+        running = asyncio.create_task(self.console_app.backend.call(lambda _: run()))
+        shown, ending = -1, ("Interrupted", "warn")
+        try:
+            while shown != len(results) or not running.done():
+                self._count(("Running; esc interrupts it", "accent"), results)
+                if shown != len(results):
+                    shown = len(results)
+                    await self._show(results[:shown])
+                await asyncio.wait([running], timeout=FRAME_S)
+            await running
+            ending = ("Done", "bold")
+        finally:
+            running.cancel()
+            self._count(ending, results)
+
+    async def _show(self, results: Sequence[CommandResult]) -> None:
+        self._groups = await asyncio.to_thread(fold_results, results)
+        self._output.show(await asyncio.to_thread(output_lines, self._groups, diffs=self._diffs))
+        self.refresh_bindings()
+
+    def _count(self, state: tuple[str, str], results: Sequence[CommandResult]) -> None:
+        failed, cut = sum(result.exit_code != 0 for result in results), sum(result.truncated for result in results)
+        line = [state, (f" · {len(results):,} of {units.count(len(self._names), 'node')} finished", "dim")]
+        line += [(f" · {failed:,} failed", "fail")] * bool(failed)
+        line += [(f" · output cut short on {cut:,}", "warn")] * bool(cut)
+        self._progress.show([line])

@@ -1,0 +1,211 @@
+"""Every check on every node, with equal nodes folded, and the evidence for the cell at the cursor."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import Input
+
+from clusterconsole.backends.health.result import CheckResult
+from clusterconsole.backends.overview.listing import Listing
+from clusterconsole.backends.overview.matrix import Folder, Row
+from clusterconsole.backends.state import NodeState
+from clusterconsole.console.dialogs.base import AskText
+from clusterconsole.console.screens.marking import MarkingScreen
+from clusterconsole.widgets import units
+from clusterconsole.widgets.canvas import TextView
+from clusterconsole.widgets.evidence import CheckTable, evidence_lines, tally, verdict_lines
+from clusterconsole.widgets.fleet_summary import counts_lines
+from clusterconsole.widgets.health_matrix import HealthMatrix
+from clusterconsole.widgets.ink import Line, joined, spread
+from clusterconsole.widgets.node_filter import NodeFilter
+from clusterconsole.widgets.node_text import node_set
+from clusterconsole.widgets.panes import PANE_EDGES, Deck, Pane
+
+if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.facade import Cluster
+
+MAX_WORDINGS = 8
+
+
+class HealthScreen(MarkingScreen):
+    SECTION = NAME = "health"
+    ABOUT = (
+        "Nodes with equal results share a row, and keys act on all of them. A column such as +5 or all 9 holds "
+        "several checks and shows the worst; enter spreads it out. Checks that apply to no node have no column."
+    )
+    AUTO_FOCUS = "HealthMatrix"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "open", "open", id="nodes.open", tooltip="Spread out a shared column, or open the nodes"),
+        Binding("b", "fold", "unfold", id="health.fold", tooltip="A row for each node, or fold again"),
+        Binding("slash", "filter", "filter", id="fleet.filter", tooltip="Filter the nodes, as on the fleet screen"),
+        Binding("p", "profile", "profile", id="health.profile", tooltip="Choose what the nodes are expected to have"),
+    ]
+    KEY_ORDER = (
+        *("nodes.open", "nodes.exclude", "nodes.recheck", "nodes.deep", "health.fold", "nodes.export"),
+        *("fleet.filter", "health.profile"),
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.matrix, self.checks, self.filter = HealthMatrix(), CheckTable(), NodeFilter()
+        self.evidence = TextView(scrolls=True, id="check-evidence")
+        self._matrix_pane = Pane("Results", self.matrix, id="results")
+        self._evidence_pane = Pane("Evidence", self.evidence)
+        self._checks_pane = Pane("All checks", self.checks)
+        self._listing, self._folder = Listing(), Folder()
+        self._rows: tuple[Mapping[str, NodeState], frozenset[str] | None, list[Row]] | None = None
+        self._folded = True
+        self._profile: str | None = None
+        self._touched = False
+        self.matrix.is_marked = lambda key: self.marks.issuperset(self.matrix.rows[key].nodes)
+
+    def compose_body(self) -> ComposeResult:
+        yield TextView(id="summary", classes="headline", wraps=False)
+        yield self._matrix_pane
+        yield Deck(self._evidence_pane, self._checks_pane)
+        yield self.filter
+
+    def on_mount(self) -> None:
+        self.attempt("read the profile", self._read_profile)
+
+    def under_cursor(self) -> Sequence[str]:
+        return self.matrix.row.nodes if self.matrix.row else ()
+
+    def in_order(self) -> Sequence[str]:
+        return [name for row in self.matrix.rows.values() for name in row.nodes]
+
+    def report_targets(self) -> Sequence[str]:
+        return self.targets() if self.marks else self.in_order()
+
+    def check_in_question(self) -> str | None:
+        return self.checks.current if self.focused is self.checks else self.matrix.check_id
+
+    def update_view(self) -> None:
+        fleet, width = self.fleet, self.app.size.width - PANE_EDGES
+        matching = self._listing.matches(fleet)
+        if not self._rows or self._rows[0] is not fleet.nodes or self._rows[1] != matching:
+            nodes = (node for node in fleet.nodes.values() if matching is None or node.name in matching)
+            self._rows = fleet.nodes, matching, self._folder.rows(nodes, folded=self._folded)
+        self.matrix.show_rows(self._rows[2], fleet, width, compact=self.is_compact)
+        if not self._touched and self.matrix.keys:
+            self.matrix.go_to(self.matrix.keys[0])
+        deep = self.console_app.deep
+        counts = joined(counts_lines(fleet), "   ")
+        profile = [(f"profile {self._profile}" if self._profile else "judged against peers", "dim")]
+        self.query_one("#summary", TextView).show([spread(counts, profile, width), *[deep.line()] * deep.running])
+        self._matrix_pane.annotate([("nodes with equal results share a row" if self._folded else "", "dim")])
+        self.console_app.look_at(())
+        self._show_evidence()
+
+    def clear(self) -> bool:
+        if self.filter.display:
+            self.filter.close()
+            self._listing.filter("")
+            self.matrix.focus()
+        elif self.matrix.opened:
+            self.matrix.opened.clear()
+        else:
+            return super().clear()
+        self.refresh_view()
+        return True
+
+    def on_key(self) -> None:
+        self._touched = True
+
+    def on_table_moved(self) -> None:
+        self._touched = True
+        self._show_evidence()
+
+    def on_table_chosen(self) -> None:
+        self.action_open()
+
+    def on_input_changed(self) -> None:
+        self.filter.apply(self._listing)
+        self.refresh_view()
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        if not event.value.strip():
+            self.clear()
+        elif not self.filter.complaint:
+            self.matrix.focus()
+
+    def action_open(self) -> None:
+        heading = self.matrix.heading
+        if self.focused is self.matrix and heading and len(heading.check_ids) > 1:
+            self.matrix.opened.add(heading.group)
+            self.refresh_view()
+        elif names := self.under_cursor():
+            self.app.call_later(self.console_app.open_node, names[0], self.in_order())
+
+    def action_fold(self) -> None:
+        self._folded, self._rows = not self._folded, None
+        self.refresh_view()
+
+    def action_filter(self) -> None:
+        self.filter.open()
+
+    def action_profile(self) -> None:
+        async def choose() -> None:
+            lines = [["A machine size such as nd96isr_h100_v5, or a file: our YAML or an NHC .conf."]]
+            text = await self.ask(AskText("Health profile", lines, placeholder="empty: no profile"))
+            if text is not None:
+                await self.backend.call(lambda cluster: cluster.health.set_profile(text.strip() or None))
+                await self._read_profile()
+                await self.backend.call(_recheck_what_answers)
+
+        self.attempt("use the profile", choose)
+
+    async def _read_profile(self) -> None:
+        profile = await self.backend.call(lambda cluster: cluster.health.profile)
+        self._profile = profile.name
+        for note in profile.notes:
+            self.notify(note, title="Profile", severity="warning")
+        self.refresh_view()
+
+    def _show_evidence(self) -> None:
+        if not (row := self.matrix.row):
+            self.evidence.show([])
+            self.checks.show([], lambda _: ())
+            return
+        first, check_id = self.fleet.nodes[row.nodes[0]], self.check_in_question()
+        self.checks.show_checks(first)
+        if check_id:
+            self.checks.go_to(check_id)
+        self.evidence.show(self._evidence(row, check_id) if check_id and row.statuses else verdict_lines(first))
+        where = node_set(row.nodes, 30)
+        self._evidence_pane.annotate([(f"{check_id} on {where}" if check_id else where, "dim")])
+        age = f"{units.duration(time.time() - first.health.checked_at)} ago" if first.health else ""
+        self._checks_pane.annotate(joined([[(first.name, "dim")], [(age, "dim")] * bool(age), tally(first.checks)]))
+
+    def _evidence(self, row: Row, check_id: str) -> list[Line]:
+        """That of the row's first node, and then what differs on the others."""
+        wordings: dict[str, list[tuple[NodeState, CheckResult]]] = defaultdict(list)
+        place = list(row.statuses).index(check_id) if check_id in row.statuses else None
+        for name in row.nodes:
+            if (node := self.fleet.nodes[name]).health and place is not None:
+                check = node.health.checks[place]
+                wordings[check.summary].append((node, check))
+        if not wordings:
+            return []
+        groups = list(wordings.values())
+        node, check = groups[0][0]
+        lines = evidence_lines(check, node.since.get(check_id), brief=self.is_compact)
+        if len(groups) > 1:
+            lines += [[], [(f"That is {node.name}. By node:", "dim")]]
+            for group in groups[:MAX_WORDINGS]:
+                names = tuple(node.name for node, _ in group)
+                lines.append([(f"{node_set(names, 22)}  ", "label"), group[0][1].summary])
+            lines += [[(f"and {len(groups) - MAX_WORDINGS:,} more; b unfolds the row", "dim")]] * (
+                len(groups) > MAX_WORDINGS
+            )
+        return lines
+
+
+async def _recheck_what_answers(cluster: Cluster) -> None:
+    await cluster.monitor.recheck([node.name for node in cluster.monitor.fleet.nodes.values() if not node.error])

@@ -1,0 +1,229 @@
+"""What can be done to nodes, from any screen that shows them."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.binding import Binding, BindingType
+
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.health.result import CheckStatus, NodeHealth, NodeStatus
+from clusterconsole.backends.hosts.exclusions import summarised
+from clusterconsole.backends.hosts.host import Exclusion
+from clusterconsole.backends.hosts.nodeset import fold
+from clusterconsole.backends.state import SEVERITY, NodeState
+from clusterconsole.console.dialogs.copy import CopyFiles
+from clusterconsole.console.dialogs.deep import ChooseDeepChecks
+from clusterconsole.console.dialogs.exclude import Exclude
+from clusterconsole.console.dialogs.save import save_text
+from clusterconsole.console.screens.base import ConsoleScreen
+from clusterconsole.widgets.ink import Line
+from clusterconsole.widgets.node_text import named
+
+if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.facade import Cluster
+
+SSH_FAILED = 255
+
+
+class NodeActionsScreen(ConsoleScreen):
+    """A subclass gives `targets`."""
+
+    CHANGES = frozenset({"exclude", "exclude_gpu", "include", "deep", "shell", "run", "send", "launch"})
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("x", "exclude", "exclude", id="nodes.exclude", tooltip="Exclude from launches, with a reason"),
+        Binding("u", "include", "include", id="nodes.include", tooltip="Lift the exclusion"),
+        Binding("exclamation_mark", "run", "run", id="nodes.run", tooltip="Run a shell command"),
+        Binding("L", "launch", "launch", id="nodes.launch", tooltip="Launch a job, on the marked nodes if any"),
+        Binding("r", "recheck", "recheck", id="nodes.recheck", tooltip="Check again now, or reconnect"),
+        Binding("s", "shell", "shell", id="nodes.shell", tooltip="Open a shell on the node"),
+        Binding("l", "logs", "logs", id="nodes.logs", tooltip="The log of the job there, or follow a file"),
+        Binding("D", "deep", "deep checks", id="nodes.deep", tooltip="Start deep checks, or stop them"),
+        Binding("C", "send", "Copy a file or a folder to the nodes", show=False, id="nodes.send"),
+        Binding("y", "copy", "Copy the names as a node set", show=False, id="nodes.copy"),
+        Binding("ctrl+s", "export", "export", id="nodes.export", tooltip="Save a health report as Markdown"),
+    ]
+
+    def targets(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def launch_targets(self) -> Sequence[str]:
+        return self.targets()
+
+    def shell_target(self) -> str | None:
+        return next(iter(self.targets()), None)
+
+    def report_targets(self) -> Sequence[str]:
+        return self.targets()
+
+    def check_in_question(self) -> str | None:
+        """The id of the check that the cursor is on."""
+        return None
+
+    def action_exclude(self) -> None:
+        self.act("exclude", self.exclude)
+
+    def action_include(self) -> None:
+        self.act("include", self.include)
+
+    def action_recheck(self) -> None:
+        self.act("recheck", self._recheck)
+
+    def action_run(self) -> None:
+        from clusterconsole.console.dialogs.run import RunCommand
+
+        self.act("run a command", lambda nodes: self.ask(RunCommand(nodes)))
+
+    def action_send(self) -> None:
+        self.act("copy", self._send)
+
+    def action_deep(self) -> None:
+        self.act("run the deep checks", self._stop_deep if self.console_app.deep.running else self._start_deep)
+
+    def action_shell(self) -> None:
+        if name := self.shell_target():
+            self.attempt("open a shell", partial(self._shell, name))
+
+    def action_logs(self) -> None:
+        from clusterconsole.console.screens.jobs import open_logs
+
+        self.act("open the logs", lambda nodes: open_logs(self, _names(nodes)))
+
+    def action_launch(self) -> None:
+        names = self.launch_targets()
+
+        async def launch() -> None:
+            form = await self.console_app.open_section("launch")
+            if names:
+                form.use_nodes(names)
+
+        self.console_app.attempt("open the launch form", launch)
+
+    def action_copy(self) -> None:
+        if names := self.targets():
+            self.app.copy_to_clipboard(fold(names))
+            self.notify(f"Copied {named(names)}")
+
+    def action_export(self) -> None:
+        async def export() -> None:
+            await save_text(self.app, "the report", "health-report.md", await self.report())
+
+        self.attempt("save the report", export)
+
+    def act(self, what: str, work: Callable[[Sequence[NodeState]], Awaitable[object]]) -> None:
+        """The targets are fixed at the key press, whatever the cursor does afterwards."""
+        if nodes := [self.fleet.nodes[name] for name in self.targets()]:
+            self.console_app.attempt(what, partial(work, nodes))
+
+    async def report(self) -> str:
+        healths = [_health(self.fleet.nodes[name]) for name in self.report_targets()]
+        return await self.backend.call(lambda cluster: cluster.triage.report(healths))
+
+    async def exclude(self, nodes: Sequence[NodeState], gpu: int | None = None) -> None:
+        if wish := await self.ask(Exclude(nodes, self._likely_reason(nodes, gpu), gpu)):
+            reason, gpus, expires_at = wish
+            await self._triage(
+                "Excluded",
+                lambda cluster: cluster.triage.exclude(_names(nodes), reason, gpus=gpus, expires_at=expires_at),
+            )
+
+    async def include(self, nodes: Sequence[NodeState], gpus: Collection[int] = ()) -> None:
+        entries = [entry for node in nodes for entry in node.exclusions if not gpus or entry.gpu_index in gpus]
+        if not entries:
+            self.notify(f"Nothing is excluded on {named(_names(nodes))}.")
+            return
+        names = list(dict.fromkeys(entry.node for entry in entries))
+        lines: list[Line] = [[(f"{target}  ", "label bold"), text] for target, text in summarised(entries)]
+        if failing := [node.name for node in nodes if node.exclusions and node.health and node.health.failed]:
+            lines += [[], [(f"A check still fails on {named(failing)}.", "warn")]]
+        if await self.confirm("Let launches use these again?", lines, "Include", danger=False):
+            await self._triage("Included", lambda cluster: cluster.triage.include(names, gpus=gpus))
+
+    async def _triage(self, done: str, change: Callable[[Cluster], Awaitable[Sequence[Exclusion]]]) -> None:
+        changed = await self.backend.call(change)
+        await self.backend.call(lambda cluster: cluster.monitor.read_exclusions())
+        self.console_app.redraw()
+        self.notify(f"{done} {', '.join(dict.fromkeys(target for target, _ in summarised(changed))) or 'nothing'}.")
+
+    def _likely_reason(self, nodes: Sequence[NodeState], gpu: int | None) -> str:
+        worst = min(nodes, key=lambda node: SEVERITY[node.health_condition])
+        problems = [check for check in worst.problems if gpu is None or gpu in check.gpus]
+        check = next((check for check in problems if check.id == self.check_in_question()), None)
+        if check := check or (problems[0] if problems and not worst.error else None):
+            return f"{check.id}: {check.summary}"
+        return (worst.trouble or "") if gpu is None else ""
+
+    async def _recheck(self, nodes: Sequence[NodeState]) -> None:
+        names = _names(nodes)
+        await self.backend.call(lambda cluster: cluster.monitor.recheck(names))
+        self.console_app.redraw()
+        counts = Counter(self.fleet.nodes[name].health_condition for name in names)
+        found = ", ".join(f"{count:,} {word}" if len(names) > 1 else word for word, count in counts.most_common())
+        self.notify(f"Checked {named(names)}: {found}.")
+
+    async def _send(self, nodes: Sequence[NodeState]) -> None:
+        names = _names(nodes)
+        if not (paths := await self.ask(CopyFiles(names))):
+            return
+        self.notify(f"Copying {paths[0]}.")
+        outcomes = await self.backend.call(lambda cluster: cluster.shell.copy([paths[0]], paths[1], names))
+        if failed := {name: error for name, error in outcomes.items() if error}:
+            raise ClusterConsoleError(f"It failed on {named(list(failed))}.", str(next(iter(failed.values()))))
+        self.notify(f"Copied {paths[0]} to {named(names)}.")
+
+    async def _start_deep(self, nodes: Sequence[NodeState]) -> None:
+        if not (checks := await self.ask(ChooseDeepChecks(nodes))):
+            return
+        app, names = self.console_app, _names(nodes)
+
+        async def run() -> None:
+            results = await app.backend.call(lambda cluster: app.deep.run(cluster, names, checks))
+            counts = Counter(result.status for result in results)
+            found = ", ".join(f"{counts[status]:,} {status}" for status in CheckStatus if counts[status])
+            severity = "error" if counts[CheckStatus.FAIL] else "information"
+            app.notify(f"{found or 'No results'}. The Health screen has them.", title="Deep checks", severity=severity)
+
+        app.deep.worker = app.attempt("run the deep checks", run)
+        app.redraw()
+
+    async def _stop_deep(self, _: Sequence[NodeState]) -> None:
+        deep = self.console_app.deep
+        if await self.confirm("Stop the deep checks?", [[f"They run on {named(deep.names)}."]], "Stop") and deep.worker:
+            deep.worker.cancel()
+
+    async def _shell(self, name: str) -> None:
+        argv = await self.backend.call(lambda cluster: cluster.shell.login_argv(name))
+        with self.app.suspend():
+            trouble = _hand_over_the_terminal(argv, name)
+        if trouble:
+            raise ClusterConsoleError(trouble)
+
+
+def _hand_over_the_terminal(argv: Sequence[str], name: str) -> str | None:
+    """Returns what went wrong: an exception would leave the console suspended."""
+    # Ctrl-C is meant for the shell. Unlike SIG_IGN, a handler is not inherited.
+    handler = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        print(f"A shell on {name}. Leave it with exit to return to the console.", flush=True)
+        if subprocess.call(argv) == SSH_FAILED:
+            return f"ssh ended with an error. `clusterconsole doctor -w {name}` says which step fails."
+    except OSError as error:
+        return f"cannot run {argv[0]}: {error.strerror}"
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    return None
+
+
+def _names(nodes: Sequence[NodeState]) -> list[str]:
+    return [node.name for node in nodes]
+
+
+def _health(node: NodeState) -> NodeHealth:
+    if node.health and not node.error:
+        return node.health
+    return NodeHealth(node.name, NodeStatus.UNREACHABLE, error=node.error or "not reached yet", advice=node.advice)

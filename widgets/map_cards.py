@@ -1,0 +1,156 @@
+"""The map of a small fleet: a card for each node, with a bar for each GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clusterconsole.backends.state import NO_READING, Condition, NodeState, Reading
+from clusterconsole.widgets import glyphs, units
+from clusterconsole.widgets.ink import Line, Span, fit, joined, restyled, spread
+from clusterconsole.widgets.map_cells import Spot
+from clusterconsole.widgets.map_scene import Scene, heat
+from clusterconsole.widgets.node_text import device_fault, doing, ports_up, staleness
+
+MAX_CARDS = 32
+MAX_WIDTH = 48
+LEAST_WIDTH_FOR_BARS = 14
+
+
+class Gauge(NamedTuple):
+    label: str
+    share: float | None
+    text: str
+    fault: Span | None = None
+
+
+class Cards:
+    nodes_per_cell = 1
+
+    def __init__(self, names: Sequence[str], width: int, devices: int, columns: int, footer: bool) -> None:
+        """The bars stand in `columns` columns, or with 0 upright in one line."""
+        self._columns, self._footer = columns, footer
+        self._bar_lines = math.ceil(devices / columns) if columns else 1
+        longest = min(24, max(map(len, names)))
+        least = max(longest + 4, columns * LEAST_WIDTH_FOR_BARS if columns else devices + 3, 18 * footer)
+        row_count = math.ceil(len(names) / max(1, (width + 1) // (least + 1)))
+        across = math.ceil(len(names) / row_count)
+        card = min(MAX_WIDTH, (width + 1) // across - 1)
+        self.row_height = 1 + self._bar_lines + footer + 1
+        self.height = row_count * self.row_height - 1
+        self.rows = [
+            [Spot(place * (card + 1), card, (name,)) for place, name in enumerate(names[first : first + across])]
+            for first in range(0, len(names), across)
+        ]
+
+    def draw(self, scene: Scene, cursor: tuple[int, int] | None, focused: bool) -> list[Line]:
+        lines: list[Line] = []
+        for y, row in enumerate(self.rows):
+            cards = [self._card(scene, spot, cursor == (y, x), focused) for x, spot in enumerate(row)]
+            lines += [*(joined(parts, " ") for parts in zip(*cards, strict=True)), []]
+        return lines[:-1]
+
+    def _card(self, scene: Scene, spot: Spot, here: bool, focused: bool) -> list[Line]:
+        node, width = scene.fleet.nodes[spot.names[0]], spot.width - 2
+        reading = scene.fleet.live(node.name)
+        gauges = _gauges(node, reading, scene.metric) if reading else []
+        badge = scene.job_badges.get(node.jobs[0].id) if node.jobs else None
+        role = badge[1] if badge and scene.metric == "job" else "busy"
+        title = [glyphs.glyph(node.condition), " ", (node.name, "bold accent" if here and focused else "bold")]
+        lines = [
+            spread(title, doing(node, badge) if self._footer else [], width),
+            *(self._bars(gauges, width, role) if self._columns else [_upright(gauges, width)]),
+            *[_footer(node, scene, width)] * self._footer,
+        ]
+        pointer = ("›", "accent bold" if focused else "dim") if here else " "
+        edges = [glyphs.MARK if node.name in scene.marks else " ", *[" "] * (len(lines) - 1)]
+        tint = "cursor" if here and focused else "card"
+        return [
+            restyled([" " if y else pointer, *fit(line, width), edge], tint if scene.is_shown(node.name) else "faint")
+            for y, (line, edge) in enumerate(zip(lines, edges, strict=True))
+        ]
+
+    def _bars(self, gauges: list[Gauge], width: int, role: str) -> list[Line]:
+        each = (width - 2 * (self._columns - 1)) // self._columns
+        label_width = max((len(gauge.label) for gauge in gauges), default=0)
+        return [
+            joined((_bar(gauge, label_width, each, role) for gauge in gauges[y :: self._bar_lines]), "  ")
+            for y in range(self._bar_lines)
+        ]
+
+
+def fitting_cards(names: Sequence[str], devices: int, width: int, height: int) -> Cards | None:
+    """The fullest form that fits."""
+    forms = ((1, True), (2, True), (0, True), (0, False)) if len(names) <= MAX_CARDS else ()
+    return next((cards for form in forms if (cards := Cards(names, width, devices, *form)).height <= height), None)
+
+
+def _gauges(node: NodeState, reading: Reading, metric: str) -> list[Gauge]:
+    sample = reading.sample
+    if metric == "ib" and sample.ib:
+        return [
+            _percent_gauge(
+                str(index), None if pct == NO_READING else pct, glyphs.FAIL if port.active is False else None
+            )
+            for index, (port, pct) in enumerate(zip(sample.ib, reading.history[-1].ports, strict=False))
+        ]
+    if not sample.gpus:
+        used, capacity = sample.memory_used_bytes, sample.memory_total_bytes
+        memory_pct = 100 * used / capacity if used is not None and capacity else None
+        return [_percent_gauge("CPU", sample.cpu_pct), _percent_gauge("RAM", memory_pct)]
+    capacities = {gpu.index: gpu.memory_total_bytes for gpu in node.facts.gpus} if node.facts else {}
+    gauges = []
+    for gpu in sample.gpus:
+        label, fault = str(gpu.index), device_fault(node, gpu.index, lost=gpu.lost)
+        used, capacity = gpu.memory_used_bytes, capacities.get(gpu.index)
+        if gpu.lost:
+            gauges.append(Gauge(label, None, "lost", fault))
+        elif metric == "temp":
+            gauges.append(Gauge(label, heat(gpu.temperature_c), units.celsius(gpu.temperature_c), fault))
+        elif metric == "memory":
+            gauges.append(
+                _percent_gauge(label, 100 * used / capacity if used is not None and capacity else None, fault)
+            )
+        else:
+            gauges.append(_percent_gauge(label, gpu.utilization_pct, fault))
+    return gauges
+
+
+def _percent_gauge(label: str, percent: float | None, fault: Span | None = None) -> Gauge:
+    return Gauge(label, None if percent is None else percent / 100, units.percent(percent), fault)
+
+
+def _bar(gauge: Gauge, label_width: int, width: int, role: str) -> Line:
+    text_role = gauge.fault[1] if gauge.fault else "" if gauge.share else "dim"
+    return [
+        (gauge.label.rjust(label_width), "dim"),
+        gauge.fault or " ",
+        *glyphs.bar(gauge.share, width - label_width - 5, role),
+        (gauge.text.rjust(4), text_role),
+    ]
+
+
+def _upright(gauges: list[Gauge], width: int) -> Line:
+    each = max(1, width // max(1, len(gauges)))
+    line = []
+    for gauge in gauges:
+        mark, role = gauge.fault or glyphs.block(gauge.share)
+        line.append(((mark if gauge.fault else mark * max(1, each - 1)).ljust(each), role))
+    return line
+
+
+def _footer(node: NodeState, scene: Scene, width: int) -> Line:
+    if node.exclusion:
+        return [(node.exclusion.reason, "dim")]
+    if trouble := node.trouble:
+        return [(trouble, glyphs.emphasis(node.condition))]
+    if node.condition is Condition.CONNECTING:
+        return []
+    if not (reading := scene.fleet.live(node.name)):
+        return staleness(node, scene.fleet)
+    if not reading.sample.gpus:
+        return [("no GPUs", "dim")]
+    load, links = reading.load, ports_up(node)
+    left = [(f"{units.celsius(load.temperature_c)} · mem {units.percent(load.memory_pct)}", "dim")]
+    return spread(left, [(f"IB {links[0]}", links[1] or "dim")] if reading.sample.ib else [], width)
