@@ -16,6 +16,7 @@ from clusterconsole.backends.textfile import read_text
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 
+_TOO_DEEP = f"nesting is over the limit of {MAX_DEPTH} levels"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -108,6 +109,9 @@ def parse_yaml(text: str, source: str) -> YamlValue:
         return _Builder(yaml.parse(text, _PARSER), source).document()
     except yaml.MarkedYAMLError as error:
         at = error.problem_mark.line + 1 if error.problem_mark else None
+        # Newer parsers have a limit of their own, which they can reach while they look ahead of ours.
+        if "nesting depth" in str(error.problem):
+            raise InputError(_TOO_DEEP, source=source, line=at) from error
         advice = "Indent with spaces, and put values that hold `: ` or start with a symbol in quotes."
         raise InputError(f"this is not valid YAML: {error.problem}", advice, source=source, line=at) from error
     except yaml.YAMLError as error:
@@ -186,7 +190,7 @@ class _Builder:
 
     def _check_limits(self, depth: int, line: int) -> None:
         if depth > MAX_DEPTH:
-            raise InputError(f"nesting is over the limit of {MAX_DEPTH} levels", source=self._source, line=line)
+            raise InputError(_TOO_DEEP, source=self._source, line=line)
         if self._count > MAX_VALUES:
             message = f"the file is over the limit of {MAX_VALUES:,} values, aliases included"
             raise InputError(message, source=self._source, line=line)

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import json
-import os
-import signal
 
+from clusterconsole.backends.cluster.sitecommand import run_hook
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
 from clusterconsole.backends.jobs.record import JobRecord
 from clusterconsole.backends.plaintext import one_line, plain
-
-LIMIT_S = 120.0
 
 
 async def report_failure(
@@ -33,23 +28,6 @@ async def report_failure(
     environ = {
         f"CLUSTERCONSOLE_{name}": "" if value is None else plain(str(value)) for name, value in variables.items()
     }
-    pipe = asyncio.subprocess.PIPE
-    try:
-        process = await asyncio.create_subprocess_shell(
-            command,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=asyncio.subprocess.STDOUT,
-            env={**os.environ, **environ},
-            start_new_session=True,
-        )
-    except OSError as error:
-        return f"The --on-fail command did not start: {error.strerror}"
-    try:
-        output, _ = await asyncio.wait_for(process.communicate(json.dumps(verdict.to_json()).encode() + b"\n"), LIMIT_S)
-    except asyncio.TimeoutError:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        return f"The --on-fail command was ended after {LIMIT_S:g} s."
-    said = one_line(output.decode(errors="replace"))[-500:]
-    return f"The --on-fail command exited with {process.returncode}. {said}".rstrip() if process.returncode else None
+    stdin = json.dumps(verdict.to_json()).encode() + b"\n"
+    run = await run_hook(command, f"job {record.id}", environ, stdin)
+    return None if run.ok else f"{run.text}. {one_line(run.output)[-500:]}".rstrip()

@@ -135,5 +135,5 @@ def test_a_failing_on_fail_command_is_reported_and_node_text_stays_text(make_sit
     script = site.script(f'raise ValueError("$(touch {tmp_path}/planted)")')
     result = site.run("launch", "--on-fail", 'echo "$CLUSTERCONSOLE_VERDICT" >&2; exit 9', script)
     assert result.returncode == 1
-    assert "exited with 9" in result.stderr
+    assert "exited 9" in result.stderr
     assert not (tmp_path / "planted").exists()
