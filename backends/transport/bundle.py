@@ -22,9 +22,12 @@ def agent_payload() -> bytes:
 
 
 def agent_argv(target: Target) -> list[str]:
-    """The script for `sh` has no `'`, backslash, `!` or newline, so bash, zsh, fish and tcsh all pass it on alike."""
+    """The script for `sh` has no `'`, backslash, `!` or newline, so bash, zsh, fish and tcsh all pass it on alike.
+
+    Its first line of output tells the connector that the login is over.
+    """
     script = (
-        'for p; do command -v "$p" >/dev/null 2>&1 && '
+        'echo; for p; do command -v "$p" >/dev/null 2>&1 && '
         f'exec "$p" -I -S -c "{STUB}" {len(agent_payload())} clusterconsole-agent; done; exit {NO_PYTHON_EXIT_CODE}'
     )
     return [*target.wrapper, "sh", "-c", script, "sh", *([target.python] if target.python else _PYTHONS)]

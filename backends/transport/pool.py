@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from clusterconsole.backends.records import MalformedRecord
-from clusterconsole.backends.transport.bundle import agent_argv, agent_command
-from clusterconsole.backends.transport.process import ProcessPipe
+from clusterconsole.backends.transport.asker import Asker
+from clusterconsole.backends.transport.connector import Connector
+from clusterconsole.backends.transport.once import Once
 from clusterconsole.backends.transport.session import NodeSession
 from clusterconsole.backends.transport.target import NodeError, Target, TransportOptions
 
@@ -18,28 +19,47 @@ T = TypeVar("T")
 class SessionPool:
     def __init__(self, targets: Iterable[Target], options: TransportOptions) -> None:
         self.options = options
-        self.targets = {target.name: target for target in targets}
-        self._opening: dict[str, asyncio.Task[NodeSession]] = {}
+        self.targets: dict[str, Target] = {}
+        self.connector = Connector(options)
+        self._sessions: Once[NodeSession] = Once(is_stale=lambda session: session.down is not None)
+        self._steps: list[NodeSession] = []
+        self.add(targets)
+
+    @property
+    def asker(self) -> Asker | None:
+        """Without one, a login that needs an answer fails."""
+        return self.connector.prompts.asker
+
+    @asker.setter
+    def asker(self, asker: Asker | None) -> None:
+        self.connector.prompts.asker = asker
+
+    def ask_again(self) -> None:
+        """Let later logins repeat the questions that the user declined or got wrong."""
+        self.connector.prompts.ask_again()
 
     def add(self, targets: Iterable[Target]) -> None:
         """Learn of more nodes. A name that is already known keeps its target."""
         for target in targets:
             self.targets.setdefault(target.name, target)
+        self.connector.expect(list(self.targets))
 
     async def session(self, name: str) -> NodeSession:
         """The node's live session. Callers share one attempt to connect, and a later call tries again."""
-        task = self._opening.get(name)
-        if task is None or (task.done() and (task.cancelled() or task.exception() or task.result().down)):
-            task = self._opening[name] = asyncio.create_task(self._open(self.targets[name]))
-        return await asyncio.shield(task)
+        return await self._sessions.get(name, lambda: self._open(name))
 
     def uses_srun(self, name: str) -> bool:
         """If so, a supervisor must stay inside its agent's step, and the job ends with its allocation."""
-        return self.options.transport == "srun"
+        return self.connector.uses_srun(self.targets[name])
 
     async def lasting_session(self, name: str) -> NodeSession:
         """A session whose agent may start a supervisor that outlives this process."""
-        return await self.session(name)
+        if not self.uses_srun(name):
+            return await self.session(name)
+        # Slurm's cgroups end a step's processes with the step, so the supervisor needs one of its own.
+        step = await self._open(name, lasting=True)
+        self._steps.append(step)
+        return step
 
     async def each(self, names: Iterable[str], work: Callable[[NodeSession], Awaitable[T]]) -> dict[str, T | NodeError]:
         """Do `work` on all the nodes at once. A node's failure is its value."""
@@ -56,15 +76,8 @@ class SessionPool:
         return dict(zip(names, await asyncio.gather(*map(attempt, names)), strict=True))
 
     async def close(self) -> None:
-        tasks = list(self._opening.values())
-        for task in tasks:
-            task.cancel()
-        opened = await asyncio.gather(*tasks, return_exceptions=True)
-        await asyncio.gather(*(session.close() for session in opened if isinstance(session, NodeSession)))
+        await asyncio.gather(*(session.close() for session in (*await self._sessions.close(), *self._steps)))
+        await self.connector.close()
 
-    async def _open(self, target: Target) -> NodeSession:
-        argv = agent_argv(target)
-        if target.host != "localhost":
-            config = ["-F", self.options.ssh_config] if self.options.ssh_config else []
-            argv = ["ssh", *config, "--", target.host, agent_command(target)]
-        return await NodeSession.open(target.name, await ProcessPipe.start(argv))
+    async def _open(self, name: str, *, lasting: bool = False) -> NodeSession:
+        return await NodeSession.open(name, await self.connector.start_agent(self.targets[name], lasting=lasting))

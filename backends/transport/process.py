@@ -4,57 +4,126 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
-STDERR_KEPT_BYTES = 8192
+from clusterconsole.backends.transport.failures import from_os_error
+from clusterconsole.backends.transport.pipe import CommandPipe
+from clusterconsole.backends.transport.target import Failure, Step
+
 EXIT_LIMIT_S = 6.0
+STDERR_LIMIT_S = 1.0
 
 
-class ProcessPipe:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin and process.stdout and process.stderr
-        self._process = process
-        self._stdin, self._stdout = process.stdin, process.stdout
-        self._stderr = b""
-        self._draining = asyncio.create_task(self._drain(process.stderr))
+class ProcessPipe(CommandPipe, asyncio.SubprocessProtocol):
+    _transport: asyncio.SubprocessTransport
+
+    def __init__(self, filter_stderr: Callable[[bytes], bytes] | None = None) -> None:
+        super().__init__()
+        self._filter_stderr = filter_stderr
+        self._open = {1, 2}
 
     @classmethod
-    async def start(cls, argv: Sequence[str], env: Mapping[str, str] | None = None) -> ProcessPipe:
-        pipe = asyncio.subprocess.PIPE
-        # In a session of its own, so that Ctrl-C reaches us and not the pipe that we need for stopping the job.
-        return cls(
-            await asyncio.create_subprocess_exec(
-                *argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True, limit=1 << 20
+    async def start(
+        cls,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        *,
+        filter_stderr: Callable[[bytes], bytes] | None = None,
+        **options: Any,
+    ) -> ProcessPipe:
+        """`filter_stderr` gets b"" at the end. `options` are Popen's."""
+        try:
+            # In a session of its own, so that Ctrl-C reaches us and not the pipe that we need for stopping the job.
+            _, pipe = await asyncio.get_running_loop().subprocess_exec(
+                lambda: cls(filter_stderr), *argv, env=env, start_new_session=True, **options
             )
-        )
-
-    async def read(self) -> bytes:
-        return await self._stdout.read(1 << 20)
+        except OSError as error:
+            if error.filename:
+                raise Failure(Step.CONFIG, f"cannot run {argv[0]}: {error.strerror}") from error
+            raise from_os_error(error, 0) from error
+        return pipe
 
     def write(self, data: bytes) -> None:
-        if not self._stdin.is_closing():
-            self._stdin.write(data)
+        if stdin := self._stdin():
+            stdin.write(data)
 
-    async def ending(self) -> tuple[int | None, str]:
-        await asyncio.wait([self._draining], timeout=1)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._process.wait(), 1)
-        return self._process.returncode, self._stderr.decode(errors="replace")
+    def write_eof(self) -> None:
+        if stdin := self._stdin():
+            stdin.close()
+
+    def send_signal(self, number: int) -> None:
+        """To the process and its children. The group is ours for certain only while its leader has not ended."""
+        if self._transport.get_returncode() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._transport.get_pid(), number)
 
     async def close(self) -> None:
-        self._stdin.close()
+        """A process that has already left its pipes to a child is not waited for, and the child lives on."""
+        self.divert(lambda *_: None)
+        self.write_eof()
         try:
-            await asyncio.wait_for(self._discard_output(), EXIT_LIMIT_S)
-        except asyncio.TimeoutError:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-        self._draining.cancel()
+            # srun ends its step on TERM, but not on KILL.
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                if self._transport.get_returncode() is None:
+                    with contextlib.suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(self.ended.wait(), EXIT_LIMIT_S)
+                    self.send_signal(number)
+        finally:
+            self._transport.close()
 
-    async def _discard_output(self) -> None:
-        while await self.read():
-            pass
-        await self._process.wait()
+    async def abort(self) -> None:
+        self.send_signal(signal.SIGTERM)
+        await self.close()
 
-    async def _drain(self, stderr: asyncio.StreamReader) -> None:
-        while data := await stderr.read(65536):
-            self._stderr = (self._stderr + data)[-STDERR_KEPT_BYTES:]
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        self._open = {number for number in self._open if self._transport.get_pipe_transport(number)}
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 2 and self._filter_stderr:
+            data = self._filter_stderr(data)
+        if data:
+            self._received(data, fd == 2)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 0:
+            self.resume_writing()
+        else:
+            self.pipe_data_received(fd, b"")
+            self._open.discard(fd)
+            self.process_exited()
+
+    def process_exited(self) -> None:
+        code = self._transport.get_returncode()
+        if code is not None and not self._open:
+            self._end(code)
+        elif code is not None and 1 not in self._open:
+            # A ControlMaster that ssh has left in the background can keep stderr open.
+            asyncio.get_running_loop().call_later(STDERR_LIMIT_S, self._end, code)
+
+    def _stdin(self) -> asyncio.WriteTransport | None:
+        stdin = cast("asyncio.WriteTransport | None", self._transport.get_pipe_transport(0))
+        return stdin if stdin and not stdin.is_closing() else None
+
+    def _set_reading(self, reading: bool) -> None:
+        stdout = cast(asyncio.ReadTransport, self._transport.get_pipe_transport(1))
+        if reading:
+            stdout.resume_reading()
+        else:
+            stdout.pause_reading()
+
+
+async def capture(argv: Sequence[str], limit_s: float) -> tuple[int | None, str, str]:
+    """A local program's exit code, stdout and stderr. Raises asyncio.TimeoutError."""
+    pipe = await ProcessPipe.start(argv)
+    output = {False: bytearray(), True: bytearray()}
+    pipe.divert(lambda data, is_stderr: output[is_stderr].extend(data))
+    pipe.write_eof()
+    try:
+        await asyncio.wait_for(pipe.ended.wait(), limit_s)
+    finally:
+        await pipe.abort()
+    return pipe.exit_code, os.fsdecode(bytes(output[False])), os.fsdecode(bytes(output[True]))

@@ -31,6 +31,8 @@ class TransportOptions:
     # The values of PDSH_SSH_ARGS and PDSH_SSH_ARGS_APPEND.
     pdsh_args: str | None = None
     pdsh_args_append: str | None = None
+    # The allocation that srun's steps belong to.
+    slurm_job: str | None = None
 
 
 class Step(TextEnum):
@@ -61,3 +63,16 @@ class NodeDown(NodeError):
     def __init__(self, node: str, step: Step, reason: str, advice: str | None = None) -> None:
         super().__init__(node, reason, advice)
         self.step = step
+
+
+class Failure(Exception):
+    """A step failed, for whichever nodes needed it. The reason names no node, so that equal reasons fold."""
+
+    def __init__(self, step: Step, reason: str, advice: str | None = None) -> None:
+        super().__init__(reason)
+        self.step = step
+        self.reason = reason
+        self.advice = advice
+
+    def of(self, node: str) -> NodeDown:
+        return NodeDown(node, self.step, self.reason, self.advice)

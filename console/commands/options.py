@@ -46,9 +46,10 @@ class NodeOptions:
         )
 
     def transport_options(self) -> TransportOptions:
+        from clusterconsole.backends.transport.sshconfig.resolver import check_options
         from clusterconsole.backends.transport.target import TransportOptions
 
-        return TransportOptions(
+        options = TransportOptions(
             ssh_config=self.ssh_config if self.ssh_config in (None, "none") else os.path.abspath(str(self.ssh_config)),
             ssh_options=self.ssh_options,
             user=self.user,
@@ -57,12 +58,16 @@ class NodeOptions:
             connect_timeout_s=self.connect_timeout_s,
             pdsh_args=os.environ.get("PDSH_SSH_ARGS"),
             pdsh_args_append=os.environ.get("PDSH_SSH_ARGS_APPEND"),
+            slurm_job=os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"),
         )
+        check_options(options)
+        return options
 
     def cluster(self, selection: Selection | None = None) -> Cluster:
         """Use it with `async with`. Says which list of nodes it took, unless the user named one."""
         from clusterconsole.backends.cluster.facade import Cluster
         from clusterconsole.backends.config import load_settings
+        from clusterconsole.console.asking import TerminalAsker
         from clusterconsole.console.output import note
 
         if selection is None:
@@ -70,7 +75,9 @@ class NodeOptions:
             if not (self.hostfile or self.nodeset):
                 note(f"Nodes: {selection.source}")
         exclusions = os.path.abspath(self.exclusions) if self.exclusions else None
-        return Cluster(selection, self.transport_options(), load_settings(), exclusions_path=exclusions)
+        cluster = Cluster(selection, self.transport_options(), load_settings(), exclusions_path=exclusions)
+        cluster.pool.asker = TerminalAsker()
+        return cluster
 
 
 _OPTIONS = (

@@ -1,0 +1,103 @@
+"""The words for each way of not reaching a node, the same on every transport."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from clusterconsole.backends.transport.asker import UnknownKey
+from clusterconsole.backends.transport.target import Failure, Step
+
+
+class Dropped(Failure):
+    """The server hung up before the login. MaxStartups does that, so another try may work."""
+
+    def __init__(self, said: str = "") -> None:
+        reason = f"the connection was closed before the login{_aside(said)}"
+        super().__init__(Step.ROUTE, reason, "Look at sshd's log there, at MaxStartups, and at any proxy on the way.")
+
+
+class KeyToConfirm(Failure):
+    """Another try works once the user has accepted `key`."""
+
+    def __init__(self, key: UnknownKey) -> None:
+        unknown = unknown_host_key()
+        super().__init__(unknown.step, unknown.reason, unknown.advice)
+        self.key = key
+
+
+class NeedsSystemSsh(Failure):
+    def __init__(self, feature: str) -> None:
+        super().__init__(Step.CONFIG, f"only the system's ssh can do this: {feature}", "Leave out --transport.")
+        self.feature = feature
+
+
+def no_ssh_client(feature: str) -> Failure:
+    return Failure(Step.CONFIG, f"ssh is not installed, and this needs it: {feature}", "Install the OpenSSH client.")
+
+
+def unknown_name(said: str) -> Failure:
+    advice = "Check the spelling, DNS and /etc/hosts, or give the node a HostName in your SSH config."
+    return Failure(Step.NAME, f"cannot resolve the name{_aside(said)}", advice)
+
+
+def connection_refused(port: int) -> Failure:
+    return Failure(Step.ROUTE, f"connection refused on port {port}", "Is sshd running there, and on that port?")
+
+
+def no_route(said: str) -> Failure:
+    advice = "Is the node up? Look for a firewall, or a VPN or ProxyJump that it needs. -t sets the time to wait."
+    return Failure(Step.ROUTE, f"no route: {said}", advice)
+
+
+def timed_out(seconds: float) -> Failure:
+    return no_route(f"the connection timed out after {seconds:g} s")
+
+
+def not_forwarded(said: str) -> Failure:
+    if "name" in said.lower():
+        return unknown_name(f"on the jump host: {said}")
+    advice = "Is the node up, and does the jump host allow forwarding (AllowTcpForwarding)?"
+    return Failure(Step.ROUTE, f"no route from the jump host: {said.lower()}", advice)
+
+
+def from_os_error(error: OSError, port: int) -> Failure:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        advice = "Raise the hard limit (ulimit -Hn), or take fewer nodes at once."
+        return Failure(Step.ROUTE, "too many open files on this machine", advice)
+    if error.errno == errno.ECONNREFUSED:
+        return connection_refused(port)
+    return no_route((os.strerror(error.errno) if error.errno else str(error)).lower())
+
+
+def unknown_host_key() -> Failure:
+    advice = "Run this on a terminal to be shown the keys, or add -o StrictHostKeyChecking=accept-new."
+    return Failure(Step.HOST_KEY, "the host key is unknown", advice)
+
+
+def changed_host_key(file: str) -> Failure:
+    advice = (
+        "Somebody may be intercepting the connection. If the node was reinstalled, "
+        f"remove its old key: ssh-keygen -f {file} -R HOST"
+    )
+    return Failure(Step.HOST_KEY, f"the host key has changed, and differs from the one in {file}", advice)
+
+
+def revoked_host_key() -> Failure:
+    return Failure(Step.HOST_KEY, "the host key is revoked", "Ask the node's administrator for its new key.")
+
+
+def login_refused(user: str, said: str = "") -> Failure:
+    advice = "Check the user (-l), and that the node has your key (ssh-copy-id) and the agent holds it (ssh-add -l)."
+    if os.environ.get("SLURM_JOB_ID"):
+        advice += " Where SSH to compute nodes is forbidden, use --transport srun."
+    return Failure(Step.LOGIN, f"login refused for {user}{_aside(said)}", advice)
+
+
+def login_stalled(seconds: float) -> Failure:
+    advice = "The node may be overloaded, or its home directory or user directory (LDAP) may hang."
+    return Failure(Step.LOGIN, f"the login did not finish within {seconds:g} s", advice)
+
+
+def _aside(text: str) -> str:
+    return f" ({text})" if text else ""

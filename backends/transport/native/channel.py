@@ -1,0 +1,48 @@
+"""A pipe through one channel of an SSH connection."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import asyncssh
+
+from clusterconsole.backends.transport.pipe import CommandPipe
+
+
+class ChannelPipe(CommandPipe, asyncssh.SSHClientSession[bytes]):
+    _channel: asyncssh.SSHClientChannel[bytes]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_close: list[Callable[[], None]] = []
+
+    def write(self, data: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._channel.write(data)
+
+    def write_eof(self) -> None:
+        self._channel.write_eof()
+
+    async def close(self) -> None:
+        self._channel.close()
+        while self.on_close:
+            self.on_close.pop()()
+
+    def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        self._channel = chan
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        self._received(data, datatype is not None)
+
+    def eof_received(self) -> bool:
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end(self._channel.get_returncode())
+
+    def _set_reading(self, reading: bool) -> None:
+        if reading:
+            self._channel.resume_reading()
+        else:
+            self._channel.pause_reading()

@@ -1,0 +1,90 @@
+"""Just enough of ssh_config's syntax to tell which lines may apply to a host."""
+
+from __future__ import annotations
+
+import functools
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+_LINE = re.compile(r"\s*([A-Za-z0-9]+)(?:\s*=\s*|\s+)(.*?)\s*")
+
+
+class Line(NamedTuple):
+    keyword: str
+    value: str
+    # Which file it is from. An included file's lines count only where its Include does.
+    file: int = 0
+
+
+@dataclass
+class _Block:
+    # None for lines that are not under a Host. A Match is such a line itself, and so is what follows it.
+    patterns: list[str] | None
+    lines: list[Line] = field(default_factory=list)
+
+
+def parse_line(text: str, file: int = 0) -> Line | None:
+    match = _LINE.fullmatch(text)
+    return Line(match[1].lower(), match[2], file) if match else None
+
+
+def split_value(value: str) -> list[str]:
+    """Raises ValueError for an open quote."""
+    found = shlex.split(value) if re.search(r"""["'\\]""", value) else value.split()
+    return found[: next((index for index, word in enumerate(found) if word.startswith("#")), None)]
+
+
+def matches(patterns: Iterable[str], name: str) -> bool:
+    """OpenSSH's patterns: `*` and `?`, and `!` to rule a name out. Brackets are plain text."""
+    found = [pattern.startswith("!") for pattern in patterns if _regex(pattern.removeprefix("!")).fullmatch(name)]
+    return bool(found) and not any(found)
+
+
+def is_literal(patterns: Iterable[str]) -> bool:
+    return not any(mark in pattern for pattern in patterns for mark in "*?!")
+
+
+@functools.cache
+def _regex(pattern: str) -> re.Pattern[str]:
+    return re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."))
+
+
+class Blocks:
+    def __init__(self, paths: Iterable[str]) -> None:
+        """Raises OSError or ValueError if a file cannot be read."""
+        self._blocks: list[_Block] = []
+        for file, path in enumerate(paths):
+            self._blocks.append(_Block(None))
+            for text in Path(path).read_text(errors="surrogateescape").splitlines():
+                if line := parse_line(text, file):
+                    self._add(line)
+        # A config often has a block for each node, so trying every block for every node would be quadratic.
+        self._by_name: dict[str, list[int]] = defaultdict(list)
+        self._general: list[int] = []
+        for index, block in enumerate(self._blocks):
+            if block.patterns is not None and is_literal(block.patterns):
+                for name in set(block.patterns):
+                    self._by_name[name].append(index)
+            else:
+                self._general.append(index)
+
+    def lines_for(self, host: str) -> list[Line]:
+        general = [
+            index
+            for index in self._general
+            if (patterns := self._blocks[index].patterns) is None or matches(patterns, host)
+        ]
+        return [line for index in sorted(general + self._by_name.get(host, [])) for line in self._blocks[index].lines]
+
+    def _add(self, line: Line) -> None:
+        if line.keyword == "host":
+            self._blocks.append(_Block(split_value(line.value)))
+        elif line.keyword == "match":
+            self._blocks.append(_Block(None, [line]))
+        else:
+            self._blocks[-1].lines.append(line)

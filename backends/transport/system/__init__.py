@@ -1,0 +1,1 @@
+"""Reach a node through the system's ssh."""
