@@ -170,7 +170,8 @@ class Reporter:
             "moved_after": self._moved_after,
             "in_flight": in_flight,
             "waiting": bool(in_flight) or innermost.endswith(("/distributed_c10d.py", "/distributed/rendezvous.py")),
-            "left": self._exiting or (bool(self._groups) and not groups),
+            # Python sets `last_value` for an exception that nothing caught, before it waits for other threads.
+            "left": self._exiting or hasattr(sys, "last_value") or (bool(self._groups) and not groups),
             "ddp": self._ddp.report,
             "threads": stacks,
             "dump": self._dump,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from clusterconsole.backends.jobs.diagnosis.reports import Member
@@ -17,14 +16,16 @@ from clusterconsole.backends.jobs.diagnosis.scene import (
     testimony,
     who,
 )
-from clusterconsole.backends.jobs.diagnosis.signatures import Role
+from clusterconsole.backends.jobs.diagnosis.signatures import Blame, Role
 from clusterconsole.backends.jobs.diagnosis.verdict import Confidence, name_ranks
 
 _DOING = {"sleeping": "sleeping", "running": "spinning", "stopped": "stopped", "blocked": "blocked on a disk or driver"}
 _ENQUEUED = re.compile(r"last enqueued (?:NCCL )?work: (-?\d{1,18})", re.IGNORECASE)
 _TIMED_OUT_AT = re.compile(r"WorkNCCL\(SeqNum=(\d{1,18})")
-_GROUP = re.compile(r"\bPG GUID (\w+)|\bPG (?:ID )?(\d+)")
+_GROUP_GUID = re.compile(r"\bPG GUID (\w+)")
+_GROUP_ID = re.compile(r"\bPG (?:ID )?(\d+)")
 _MISSED_BARRIER = re.compile(r"Ranks? (\d[\d, ]{0,2000}) failed to pass monitoredBarrier")
+_FEWER = "had begun fewer collectives than the others"
 
 
 def awaited(members: Sequence[Member]) -> list[Member]:
@@ -67,7 +68,12 @@ def hung(scene: Scene, stalled_s: float | None) -> Conclusion:
     where = (culprits, sole_rank(suspects), sole_node(suspects))
     evidence = _whereabouts(suspects, members, verb)
     for culprit in culprits:
-        if culprit.finding and culprit.finding.is_root and culprit.finding.confidence is Confidence.HIGH:
+        # An error that it handled may just be the last thing that it printed.
+        if (
+            culprit.finding
+            and culprit.finding.is_root
+            and (culprit.has_left or culprit.finding.signature.blame is Blame.ALWAYS)
+        ):
             summary = f"{opening} {who([culprit])} {culprit.finding.signature.title}, and did not exit."
             found = (*testimony(culprit), *evidence)
             return Conclusion(summary, culprit.finding.signature, Confidence.PROBABLE, *where, found)
@@ -151,7 +157,7 @@ def timed_out(scene: Scene) -> Conclusion | None:
     return Conclusion(
         f"{who(members)} {'did not join the others' if unreached else signature.title}.",
         signature,
-        Confidence.PROBABLE if sole_node(members) else Confidence.LOW,
+        Confidence.PROBABLE if sole_node(members) and suspects[0].role is not Role.TIMEOUT else Confidence.LOW,
         suspects,
         sole_rank(members),
         sole_node(members),
@@ -160,48 +166,55 @@ def timed_out(scene: Scene) -> Conclusion | None:
 
 
 def _missing(scene: Scene, waiters: Sequence[Witness]) -> tuple[tuple[Witness, ...], str]:
-    everyone = scene.witnesses
-
-    def pick(indices: set[int]) -> tuple[Witness, ...]:
-        return tuple(everyone[index] for index in sorted(indices))
-
+    """The ranks that the waiters waited for, by the best evidence that there is, and what that evidence is."""
     waited = {each.status.rank for each in waiters}
-    rest = {index for index, each in enumerate(everyone) if each.status.rank not in waited}
-    if stopped := {index for index in rest if everyone[index].report.state == "stopped"}:
-        return pick(stopped), "had been stopped by a signal"
-    named = {
-        int(number[:9])
-        for each in waiters
-        for line in each.reading.said
-        for numbers in _MISSED_BARRIER.findall(line)
-        for number in re.findall(r"\d+", numbers)
-    }
-    if absent := {index for index in rest if everyone[index].rank in named}:
-        return pick(absent), "did not reach the barrier"
-    logged = {index: found for index, each in enumerate(everyone) if (found := _logged_counts(each))}
-    # The counts of a rank that failed are not its last: it had no time to report them.
-    hooked = {index: each.members[0].process.groups for index, each in enumerate(everyone) if each.members[0].process}
-    in_step = {index for index in rest if all(member.waiting for member in everyone[index].members)}
-    late = _behind(logged)
-    for behind in (late & rest, (_behind(hooked) & rest) - in_step):
-        if behind:
-            return pick(behind), "had begun fewer collectives than the others"
-    rest -= in_step | logged.keys()
+    rest = [each for each in scene.witnesses if each.status.rank not in waited]
+    if stopped := tuple(each for each in rest if each.report.state == "stopped"):
+        return stopped, "had been stopped by a signal"
+    said = " ".join(line for each in waiters for line in each.reading.said if "monitoredBarrier" in line)
+    named = {int(number[:9]) for found in _MISSED_BARRIER.findall(said) for number in re.findall(r"\d+", found)}
+    if absent := tuple(each for each in rest if each.rank in named):
+        return absent, "did not reach the barrier"
+
+    logged = _logged_counts(scene.witnesses, waited)
+    rest = [each for each in rest if not all(member.waiting for member in each.members)]
+    hooked = {each.status.rank: each.members[0].process.groups for each in scene.witnesses if each.members[0].process}
+    for late in (_furthest_behind(logged), _behind(hooked)):
+        if behind := tuple(each for each in rest if each.status.rank in late):
+            return behind, _FEWER
+    rest = [each for each in rest if each.status.rank not in logged]
     if not rest:
-        return (pick(late) if 2 * len(late) < len(everyone) else ()), "had begun fewer collectives than the others"
+        late = _furthest_behind(logged)
+        behind = tuple(each for each in waiters if each.status.rank in late)
+        return (behind if 2 * len(behind) <= len(waiters) else ()), _FEWER
     # When the first rank to time out exits, those that waited with it lose their connection to it.
-    quiet = {index for index in rest if everyone[index].finding is None} or rest
-    few = len(quiet) == 1 or Counter(each.node for each in pick(quiet)).total() <= len(waiters)
-    return (pick(quiet) if few else ()), "did not time out"
+    quiet = tuple(each for each in rest if each.finding is None) or tuple(rest)
+    return (quiet if len(quiet) <= len(waiters) else ()), "did not time out"
 
 
-def _logged_counts(witness: Witness) -> dict[str, int]:
-    """The collectives that it had begun, by process group, as NCCL's watchdog logs them."""
-    counts, timed_out_at = {}, {}
-    for line in witness.reading.said:
-        group = next(filter(None, found.groups())) if (found := _GROUP.search(line)) else "0"
-        if enqueued := _ENQUEUED.search(line):
-            counts[group] = int(enqueued[1])
-        elif work := _TIMED_OUT_AT.search(line):
-            timed_out_at[group] = int(work[1])
-    return counts or timed_out_at
+def _furthest_behind(counts: Mapping[int, Mapping[str, int]]) -> set[int]:
+    """A rank runs ahead of its GPU, so ranks that wait in one collective may have begun different numbers more."""
+    least: dict[str, int] = {}
+    for groups in counts.values():
+        for name, count in groups.items():
+            least[name] = min(count, least.get(name, count))
+    return {key for key in _behind(counts) if any(count == least[name] for name, count in counts[key].items())}
+
+
+def _logged_counts(witnesses: Sequence[Witness], waited: set[int]) -> dict[int, dict[str, int]]:
+    """The collectives that each had begun, as NCCL's watchdog logs them, in the groups where a wait ran out."""
+    for pattern in (_ENQUEUED, _TIMED_OUT_AT):
+        counts: dict[int, dict[str, int]] = {}
+        timed_out_in = set()
+        for witness in witnesses:
+            for line in witness.reading.said:
+                if count := pattern.search(line):
+                    found = _GROUP_GUID.search(line) or _GROUP_ID.search(line)
+                    group = found[1] if found else "0"
+                    counts.setdefault(witness.status.rank, {}).setdefault(group, int(count[1]))
+                    # The signal to dump always names the default group, whichever one timed out.
+                    timed_out_in |= {group} if witness.status.rank in waited and "dump signal" not in line else set()
+        kept = {rank: {name: groups[name] for name in timed_out_in & groups.keys()} for rank, groups in counts.items()}
+        if timed_out_in:
+            return {rank: groups for rank, groups in kept.items() if groups}
+    return {}

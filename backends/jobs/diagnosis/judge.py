@@ -41,9 +41,9 @@ def is_stalled(job: JobStatus) -> bool:
     pauses = [part.pulse.get("longest_pause_s") for part in job.parts if part.pulse]
     unusual = stalled_s > 2 * max((pause for pause in pauses if isinstance(pause, int | float)), default=0)
     everyone = list(members(job))
-    held_up = any(member.waiting or member.state == "stopped" for member in everyone) or len(everyone) > 1
     stopped = any(member.state == "stopped" for member in everyone)
-    return stalled_s >= FLAG_AFTER_S or stopped or (unusual and held_up and any(m.process for m in awaited(everyone)))
+    held_up = any(member.process for member in everyone) and bool(awaited(everyone))
+    return stalled_s >= FLAG_AFTER_S or stopped or (unusual and held_up)
 
 
 def untroubled(job: JobStatus) -> Verdict:
@@ -132,15 +132,15 @@ def _victims(scene: Scene, conclusion: Conclusion) -> tuple[int, ...]:
     if not conclusion.culprits or conclusion.everywhere:
         return ()
     at_fault = {witness.status.rank for witness in conclusion.culprits}
-    return tuple(
-        member.rank
-        for witness in scene.witnesses
-        for member in witness.members
-        if witness.exit_code != 0
-        and (witness.status.rank not in at_fault or conclusion.rank not in (None, member.rank, witness.rank))
-        and (witness.status.rank not in at_fault or len(witness.members) > 1)
-        and not (witness.finding and witness.finding.is_root and witness.status.rank not in at_fault)
-    )
+    victims: list[int] = []
+    for witness in scene.witnesses:
+        ranks = [member.rank for member in witness.members]
+        if witness.status.rank in at_fault:
+            # Of the ranks that one process runs, the others are victims too.
+            victims += [rank for rank in ranks if rank != conclusion.rank] if conclusion.rank in ranks else []
+        elif witness.exit_code != 0 and not witness.has_own_fault:
+            victims += ranks
+    return tuple(victims)
 
 
 def _exit_code(conclusion: Conclusion) -> int:

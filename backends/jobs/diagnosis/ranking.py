@@ -33,7 +33,9 @@ from clusterconsole.backends.jobs.status import CLOCK_ERROR_S
 STALE_S = 30.0
 
 _WAITS = (Role.TIMEOUT, Role.ROLL_CALL)
-_FINGERPRINT = re.compile(r"rank (\d+) (?:is running[^:]*: (\w+\(.*?\))(?:, but|\.|$)|has \D*(\d+) params)", re.I)
+_FINGERPRINT = re.compile(
+    r"[Rr]ank (\d+) (?:is running[a-z ]*: +(\w+\(.*?\))(?=, +but|\.|$| [A-Z][a-z]+ )|has [a-z ]*(\d+) params)"
+)
 
 
 def rank_failure(scene: Scene) -> Conclusion:
@@ -52,7 +54,7 @@ def _is_confirmed(witness: Witness, scene: Scene) -> bool:
         return True
     first = scene.first_failure
     fresh = first is None or witness.failed_at > first.failed_at - STALE_S
-    return witness.finding.confidence is Confidence.HIGH and (fresh or not witness.finding.signature.is_generic)
+    return witness.finding.confidence is Confidence.HIGH and (fresh or witness.finding.signature.blame is Blame.ALWAYS)
 
 
 def _root(scene: Scene) -> Conclusion | None:
@@ -118,9 +120,9 @@ def _sharing(scene: Scene, first: Witness) -> Conclusion:
     signature, confidence = first.finding.signature, first.finding.confidence
     group, everywhere = _alike(scene, first)
     evidence = testimony(first)
-    if signature.cause == "collective-mismatch" and len(odd := _minority(scene, group)) > 0:
-        summary = f"{who(odd)} {signature.title}."
-        return Conclusion(summary, signature, confidence, odd, sole_rank(odd), sole_node(odd), evidence)
+    if signature.cause == "collective-mismatch" and (odd := _minority(scene, group)) is not None:
+        summary = f"{who(odd)} {signature.title}." if odd else "The ranks ran different collectives or models."
+        return Conclusion(summary, signature, confidence, odd or group, sole_rank(odd), sole_node(odd), evidence)
     if everywhere:
         subject = "Every rank" if len(group) == len(scene.witnesses) else who(group)
         node = sole_node(group) if len(scene.job.parts) > 1 or signature.blame is not Blame.NEVER else None
@@ -132,24 +134,24 @@ def _sharing(scene: Scene, first: Witness) -> Conclusion:
         )
     if len(group) > 1:
         evidence += (f"{name_ranks(each.rank for each in group[1:])} then failed in the same way",)
-    if other := earliest(each for each in _roots(scene) if each.role is Role.ROOT and _kind(each) != _kind(first)):
+    if other := earliest(each for each in _roots(scene) if each.has_own_fault and _kind(each) != _kind(first)):
         evidence += (f"also {testimony(other)[0]}",) if other.exit_code else ()
     summary = f"{who([first])} {signature.title}."
     return Conclusion(summary, signature, confidence, group, first.rank, first.node, evidence)
 
 
-def _minority(scene: Scene, reporters: Sequence[Witness]) -> tuple[Witness, ...]:
-    """Each report of a mismatch says what two ranks did."""
+def _minority(scene: Scene, reporters: Sequence[Witness]) -> tuple[Witness, ...] | None:
+    """A report of a mismatch says what two ranks did. Empty if the sides are equal, and None if it does not say."""
     did = {
         int(rank[:9]): collective or parameters
         for reporter in reporters
-        for line in reporter.reading.said
-        for rank, collective, parameters in _FINGERPRINT.findall(line)
+        for rank, collective, parameters in _FINGERPRINT.findall(" ".join(reporter.reading.said))
     }
     counts = Counter(did.values()).most_common(2)
-    if len(counts) < 2 or counts[0][1] == counts[1][1]:
-        return ()
-    return tuple(each for each in scene.witnesses if did.get(each.rank, counts[0][0]) != counts[0][0])
+    if len(counts) < 2:
+        return None
+    usual = counts[0][0]
+    return () if counts[0][1] == counts[1][1] else tuple(w for w in scene.witnesses if did.get(w.rank, usual) != usual)
 
 
 def _silent_failures(scene: Scene) -> list[Witness]:
@@ -193,11 +195,7 @@ def _early_exit(scene: Scene) -> Conclusion | None:
 
 def _left(scene: Scene) -> Conclusion | None:
     """It had left the process group without an error, and was still shutting down when we ended it."""
-    gone = tuple(
-        each
-        for each in scene.witnesses
-        if each.finding is None and any(member.process and member.process.left for member in each.members)
-    )
+    gone = tuple(each for each in scene.witnesses if each.finding is None and each.has_left)
     first = scene.first_failure
     if len(gone) != 1 or first is None or first.role is not Role.ECHO:
         return None

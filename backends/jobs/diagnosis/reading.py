@@ -22,7 +22,9 @@ _SIGNAL_CAUSES = {
 }
 _RANKING = {role: index for index, role in enumerate(Role)} | {Role.LINK: 0}
 
-_FATAL = re.compile(r"what\(\):|terminated with exception|Fatal Python error|NCCL WARN|^\[[EF]\d* ")
+_FATAL = re.compile(
+    r"what\(\):|terminated with exception|Fatal Python error|NCCL WARN|^\[[EF]\d* |failed \(exitcode|return code = -"
+)
 _HANDLED = re.compile(
     r"(?<!watchdog )\bcaught\b(?! signal)|\bretry(ing)?\b(?! count)|fall(ing|s)? ?back|recover|skipp|ignor|continuing"
     r"|optional|disabl(ed|ing)|reducing|not installed",
@@ -37,6 +39,8 @@ _COMMUNICATION_ERROR = re.compile(
     r"|\b(barrier|all_?reduce|all_?gather|collective)\b.*(fail|time)",
     re.IGNORECASE,
 )
+# Whatever these quote is the program's data, and not a library's report.
+_SLIP = re.compile(r"(Key|Name|Attribute|UnboundLocal|Syntax)Error: ")
 _CONTROL_FLOW = re.compile(r"(\w+\.)*(StopIteration|Empty|GeneratorExit|KeyboardInterrupt|SystemExit)\b")
 
 
@@ -122,7 +126,8 @@ class _Reader:
         if raised is None or chain is None:
             return _best(loose)
         if not raised.signature.is_generic:
-            return _best([raised, *loose])
+            # Of a link's errors and of timeouts, the first is the one that counts.
+            return _best([*loose, raised] if raised.signature.role in (Role.LINK, Role.TIMEOUT) else [raised, *loose])
         if root := _best(each for each in loose if each.is_root or raised.doubtful):
             return dataclasses.replace(root, evidence=(*root.evidence, *raised.evidence[:1]))
         # It was only logged, and something else then aborted the process.
@@ -136,11 +141,12 @@ class _Reader:
         if not usable:
             return None, None
         chain, finding = usable[0]
-        if not finding.is_root:
-            # Cleaning up after a fatal error can fail in its turn.
-            earlier = (pair for pair in usable if pair[0].uncaught and not pair[0].aside and pair[1].is_root)
-            chain, finding = next((pair for pair in earlier if not pair[1].signature.is_generic), usable[0])
-        return chain, finding
+        if finding.is_root:
+            return chain, finding
+        # Cleaning up after a fatal error can fail in its turn, and a launcher's ranks each have their say.
+        launched = usable[-1][1].signature.role is Role.TEARDOWN
+        fatal = (pair for pair in usable if pair[0].marked or (launched and pair[0].uncaught))
+        return next((pair for pair in fatal if pair[1].is_root and not pair[0].aside), usable[0])
 
     def _is_final(self, chain: Chain) -> bool:
         if chain.overtaken:
@@ -167,7 +173,7 @@ class _Reader:
                 first = real[1]
             evidence = [first.message[0], *([f"at {first.place}"] if first.place else [])]
             evidence += [f"then {real[-1].message[0]}"] if real[-1] is not first else []
-            doubtful = bool(_COMMUNICATION_ERROR.search(first.message[0]))
+            doubtful = bool(_COMMUNICATION_ERROR.search(first.message[0])) and not _SLIP.match(first.message[0])
             confidence = Confidence.LOW if doubtful else Confidence.HIGH
             finding = Finding(self._signatures["python-exception"], tuple(evidence), confidence, doubtful)
         if chain.overtaken or (chain.aside and finding.is_root):
@@ -178,7 +184,8 @@ class _Reader:
 
     def _matches(self, lines: Iterable[str], place: str | None = None) -> Iterable[Finding]:
         for line in lines:
-            if signature := self._signatures.match(line, self._exit_code):
+            signature = self._signatures.match(line, self._exit_code)
+            if signature and (signature.is_users or not _SLIP.match(line)):
                 evidence = (line.strip(), f"at {place}") if place else (line.strip(),)
                 yield Finding(signature, evidence, signature.confidence)
 
@@ -202,6 +209,8 @@ class _Reader:
     def _counts(self, line: str, ordinary_after: int, signature: Signature, raised: Finding | None) -> bool:
         """Whether a root cause that stands outside any traceback is what ended the rank."""
         if raised is not None and raised.signature.role is not Role.TEARDOWN:
+            if signature.cause == "segfault" and not raised.is_root:
+                return False
             error = raised.evidence[0]
             plain_error = raised.signature.is_generic
             vague = bool(_VAGUE_ERROR.search(error)) if plain_error else raised.signature.role is Role.WRAPPER

@@ -62,6 +62,15 @@ class Witness:
         return self.finding.signature.role if self.finding else None
 
     @property
+    def has_own_fault(self) -> bool:
+        return self.finding is not None and self.finding.is_root and self.role is Role.ROOT
+
+    @property
+    def has_left(self) -> bool:
+        """Its hook saw it leave the process group, or begin to exit."""
+        return any(member.process and member.process.left for member in self.members)
+
+    @property
     def rank(self) -> int:
         """PyTorch's number, where the process runs several ranks and one of them spoke."""
         inner = self.finding.inner_rank if self.finding else None

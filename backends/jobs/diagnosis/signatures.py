@@ -69,6 +69,7 @@ class Signature:
     exit_code: int | None = None
     match: tuple[Pattern, ...] = ()
     unless: tuple[Pattern, ...] = ()
+    is_users: bool = False
 
     @property
     def is_generic(self) -> bool:
@@ -107,9 +108,9 @@ class Signatures:
         known = dict(self._by_cause)
         entries: list[_Entry] = [(pattern.literal, pattern.regex, None) for pattern in _patterns(top.get("harmless"))]
         for entry in top["signatures"].sequence() if "signatures" in top else ():
-            signature = _signature(entry, known)
+            signature = dataclasses.replace(_signature(entry, known), is_users=bool(self._by_cause))
             # Only the built-in file, which comes first, has causes that are inferred and not matched.
-            if self._by_cause and not signature.match:
+            if signature.is_users and not signature.match:
                 raise entry.error(f"{signature.cause} needs the key 'match', with the text to look for")
             known.setdefault(signature.cause, signature)
             entries += [(pattern.literal, pattern.regex, signature) for pattern in signature.match]

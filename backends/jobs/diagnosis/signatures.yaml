@@ -191,6 +191,10 @@ signatures:
       - 'No space left on device.*(/dev/shm|/torch_\d|/psm_)'
       - '(/dev/shm|</torch_\d|shared memory).*No space left on device'
       - 'out of shared memory'
+      - 'unable to allocate shared memory'
+  - cause: shm-exhausted
+    confidence: low
+    match: ['failed \(exitcode: -7\)', 'exits with return code = -7\b', 'Fatal Python error: Bus error']
 
   - cause: disk-full
     class: resources
@@ -211,6 +215,7 @@ signatures:
     match:
       - '\b(CUDA|HIP|XPU|NPU|HPU)( runtime)?( error| failure)?:?( \d+)? .?out of memory'
       - '\b(CU|HIP)(BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED'
+      - '\[(CUDA|HIP)\]: .{0,24}out of memory'
       - 'CUDA_ERROR_OUT_OF_MEMORY'
       - 'cudaErrorMemoryAllocation'
       - 'hipErrorOutOfMemory'
@@ -299,7 +304,10 @@ signatures:
       - 'Mismatched collective detected'
       - 'DDP expects same model across all ranks'
       - 'appears not to match (sizes|strides) of the same param'
-      - 'op\.preamble\.length <= op\.nbytes'
+  # Said by whichever rank expected less.
+  - cause: collective-mismatch
+    confidence: probable
+    match: ['op\.preamble\.length <= op\.nbytes']
   # What a rank reads after the exchange of sizes has timed out.
   - cause: collective-mismatch
     role: timeout
@@ -425,10 +433,15 @@ signatures:
       - 'Timeout at NCCL work'
       - 'ran for \d+ milliseconds before timing out'
       - 'failed to pass monitoredBarrier'
+      - 'collective timeout from this local rank'
   - cause: collective-timeout
     role: echo
     title: was told that another rank had timed out
-    match: ['Received a (global )?(dump signal|timeout)', 'Observed flight recorder dump signal']
+    match:
+      - 'Received a (global )?(dump signal|timeout)'
+      - 'Observed flight recorder dump signal'
+      - 'watchdog got stuck for \d+ seconds'
+      - 'Heartbeat monitor timed out'
 
   - cause: peer-closed
     class: echo

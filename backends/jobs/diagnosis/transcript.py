@@ -13,10 +13,11 @@ MAX_LINE_CHARS = 1500
 MAX_MESSAGE_LINES = 30
 
 _HEADER = "Traceback (most recent call last)"
-_RANK_MARK = re.compile(r"\[(?:rank|default)(\d+)\]: ?")
+_RANK_MARK = re.compile(r"\[(rank|default)(\d+)\]: ?")
 _FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+)(?:, in (?P<function>.*))?$')
-_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?::.*)?$|(?:\w+\.)+\w+: ")
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?::.*)?$|(?:(?:\w+\.)+\w+|error): ")
 _BARE_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception): ")
+_GROUP_MARGIN = re.compile(r" {2,}(?:[|+] |\+-[-+]*)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _ASIDE = re.compile(r"Exception ignored|Exception in thread|--- Logging error|Error in atexit|Call stack:")
 _LOG_LINE = re.compile(r"\[?[EWIF](\d{3,4})? |\[?\d{4}-\d\d-\d\d|terminate called|Fatal Python error|.*NCCL WARN")
@@ -46,6 +47,8 @@ class Chain:
     raised: list[Raised]
     # Whether it unwound to the top of the program, as far as the text shows.
     uncaught: bool = False
+    # PyTorch put the rank before it, which it does only to an exception that nothing caught.
+    marked: bool = False
     # From a thread, a finaliser or the logging module: it did not end the process.
     aside: bool = False
     ordinary_after: int = 0
@@ -74,12 +77,12 @@ def split_streams(text: str, shared: bool) -> dict[int | None, list[tuple[str, b
     current: int | None = None
     for line in plain(text.replace("\r\n", "\n").replace("\r", "\n")).split("\n"):
         before, *marked = _RANK_MARK.split(line)
-        pieces = [(None, before)] if not marked or _BAR.search(before) or _STEP.search(before) else []
-        pairs = list(zip(marked[::2], marked[1::2], strict=True))
-        pieces += [pair for pair in pairs[:-1] if pair[1]] + pairs[-1:]
-        for mark, piece in pieces:
-            current = current if mark is None else int(mark[:9])
-            entry = (piece if len(piece) <= MAX_LINE_CHARS else f"{piece[:1000]} ... {piece[-495:]}", mark is not None)
+        pieces = [("", "", before)] if not marked or _BAR.search(before) or _STEP.search(before) else []
+        found = list(zip(marked[::3], marked[1::3], marked[2::3], strict=True))
+        pieces += [each for each in found[:-1] if each[2]] + found[-1:]
+        for kind, number, piece in pieces:
+            current = int(number[:9]) if number else current
+            entry = (piece if len(piece) <= MAX_LINE_CHARS else f"{piece[:1000]} ... {piece[-495:]}", kind == "rank")
             merged.append(entry)
             streams.setdefault(current, []).append(entry)
     return streams if shared or len(streams.keys() - {None}) > 1 else {None: merged}
@@ -110,21 +113,24 @@ class _Parser:
         # The exception whose frames, or whose message, the next line may belong to.
         self._unwinding: Raised | None = None
         self._speaking: Raised | None = None
-        self._prefix = ""
+        self._prefix: re.Pattern[str] | None = None
         self._continues = self._aside = False
         self._last_bar: str | None = None
         self._ordinary = 0
 
     def feed(self, line: str, marked: bool) -> None:
-        if self._prefix and line.startswith(self._prefix.rstrip()):
-            line = line[len(self._prefix) :]
+        if prefix := (self._prefix and self._prefix.match(line)) or _GROUP_MARGIN.match(line):
+            line = line[prefix.end() :]
+            # The members of an exception group read as a chain.
+            self._continues |= prefix.re is _GROUP_MARGIN and line.startswith(_HEADER)
         if _HEADER in line:
             before = line.partition(_HEADER)[0]
             self._continues |= before.endswith("Original ")
             self._aside |= bool(_ASIDE.search(before))
             # Whatever a launcher or logger put before this line, it puts before the frames too.
-            self._prefix = self._prefix or ("" if self._continues or not before.strip() else before)
-            self._begin(uncaught=marked or "─" in before)
+            if before.strip() and not (self._prefix or self._continues):
+                self._prefix = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", before.rstrip()))) + " ?")
+            self._begin(marked, uncaught="─" in before)
         elif line.strip().startswith(_CHAINED):
             self._continues, self._speaking = True, None
         elif frame := _FRAME.match(line):
@@ -134,7 +140,7 @@ class _Parser:
         elif self._unwinding and _EXCEPTION.match(line) and not _LOG_LINE.match(line):
             self._speak(line)
         elif not self._speaking and _BARE_EXCEPTION.match(line) and not self._signatures.is_harmless(line):
-            self._begin(uncaught=marked)
+            self._begin(marked)
             self._speak(line)
         else:
             self._other(line.rstrip())
@@ -150,20 +156,21 @@ class _Parser:
             loose.ordinary_after += self._ordinary
         return transcript
 
-    def _begin(self, uncaught: bool) -> None:
+    def _begin(self, marked: bool, uncaught: bool = False) -> None:
         chains = self._transcript.chains
         self._unwinding, self._speaking = Raised(), None
         if not (self._continues and chains):
             chains.append(Chain([], aside=self._aside))
         chains[-1].raised.append(self._unwinding)
-        chains[-1].uncaught |= uncaught
+        chains[-1].marked |= marked
+        chains[-1].uncaught |= uncaught or marked
         chains[-1].ordinary_after = -self._ordinary
         self._continues = self._aside = False
         self._last_bar = None
 
     def _frame(self, frame: re.Match[str]) -> None:
         if not self._unwinding:
-            self._begin(uncaught=False)
+            self._begin(False)
         assert self._unwinding
         if self._unwinding.place is None and frame["function"] in (
             "<module>",
@@ -225,7 +232,7 @@ class _Parser:
             chain.overtaken = True
         for loose in transcript.loose:
             loose.overtaken = True
-        self._speaking, self._prefix = None, ""
+        self._speaking = self._prefix = None
 
     def _remember(self, line: str) -> None:
         self._transcript.last_lines[:] = [*self._transcript.last_lines[-2:], line.strip()]

@@ -1,0 +1,107 @@
+"""Whom the others wait for, and when a job counts as making no progress."""
+
+import pytest
+
+from clusterconsole.backends.agent.jobs.progress import stalled_for
+from clusterconsole.backends.jobs.diagnosis.explain import explain
+from clusterconsole.backends.jobs.diagnosis.judge import is_stalled
+from clusterconsole.backends.jobs.status import Ending, JobState
+from tests.diagnosis.scenes import Rank, hooked, make_job, traceback, verdict_on
+
+WAITING = Rank(exit=None, progress=hooked(21, waiting=True, line=60))
+
+
+def live(*arguments, **options):
+    return Rank(exit=None, progress=hooked(*arguments, **options))
+
+
+def pulse(idle_s, waiting=0, cpu_idle_s=(), stopped=0, unsure_at=(), longest_pause_s=0):
+    return {**locals(), "cpu_idle_s": list(cpu_idle_s)}
+
+
+def pulses(idle_s, ranks, **more):
+    waits = [rank is WAITING for rank in ranks]
+    return {f"n{n}": {"pulse": pulse(idle_s, int(w), [] if w else [idle_s], **more)} for n, w in enumerate(waits)}
+
+
+def hanging(*ranks):
+    return verdict_on(*ranks, running=True, parts=pulses(70, ranks))
+
+
+@pytest.mark.parametrize(("state", "word"), [("sleeping", "sleeping"), ("running", "spinning"), ("stopped", "stopped")])
+def test_the_awaited_rank_is_named_with_its_state_and_line(state, word):
+    verdict = hanging(WAITING, live(20, state), WAITING)
+    assert (verdict.state, verdict.cause, verdict.rank, verdict.victims) == ("running", "rank-stalled", 1, (0, 2))
+    assert f"is {word} at /job/train.py:40 in step" in verdict.summary
+    assert (verdict.exit_code, verdict.blamed_nodes) == (0, ())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "rank", "cause"),
+    [
+        ([WAITING, live(21, "stopped", waiting=True)], 1, "rank-stalled"),
+        ([WAITING, Rank(exit=None, progress={"state": "sleeping"})], 1, "rank-stalled"),
+        ([WAITING, live(21), live(20)], 2, "rank-stalled"),
+        ([live(21), live(20)], 1, "rank-stalled"),
+        ([WAITING, WAITING, live(19, waiting=True)], 2, "rank-stalled"),
+        ([WAITING, Rank(exit=0, progress=hooked(20))], 1, "early-exit"),
+        ([WAITING, Rank(traceback("KeyError: 1"), None, progress=hooked(20, left=True))], 1, "python-exception"),
+        ([WAITING, Rank(traceback("KeyError: 1"), None, progress=hooked(20))], 1, "rank-stalled"),
+        ([WAITING, WAITING], None, None),
+        ([live(20), live(20)], None, None),
+        ([Rank(exit=None, progress={"state": "sleeping"})] * 2, None, None),
+    ],
+)
+def test_who_stands_out(ranks, rank, cause):
+    verdict = hanging(*ranks)
+    assert (verdict.rank, verdict.cause) == (rank, cause)
+
+
+@pytest.mark.parametrize(("ranks", "rank"), [([WAITING, live(20)], 1), ([WAITING, WAITING], None)])
+def test_a_job_ended_for_hanging_has_the_cause_rank_stalled(ranks, rank):
+    verdict = verdict_on(*ranks, parts={node: {"ending": Ending.HUNG} for node in ("n0", "n1")})
+    assert (verdict.state, verdict.cause, verdict.rank, verdict.exit_code) == ("failed", "rank-stalled", rank, 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "idle_s", "longest_pause_s", "expected"),
+    [
+        ([WAITING, live(20)], 1, 0, False),
+        ([WAITING, live(20)], 5, 0, True),
+        ([WAITING, live(20)], 25, 20, False),
+        ([WAITING, live(20)], 61, 59, True),
+        ([live(20), live(20)], 59, 0, False),
+        ([live(20), live(20)], 60, 0, True),
+        ([live(20)], 30, 0, False),
+    ],
+)
+def test_a_pause_is_a_stall_when_it_is_long_or_unusual(ranks, idle_s, longest_pause_s, expected):
+    job = make_job(ranks, running=True, parts=pulses(idle_s, ranks, longest_pause_s=longest_pause_s))
+    assert is_stalled(job) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ([pulse(90, 3), pulse(80, 0, [0])], 80),
+        ([pulse(90, 3), pulse(0, 0, [0])], 0),
+        ([pulse(90, 0, [0, 0]), pulse(90, 0, [0, 0])], 0),
+        ([pulse(90, 1), pulse(90, 0, [0, 0])], 0),
+        ([pulse(90, 0, [0, 0, 90], stopped=1)], 90),
+        ([pulse(90, 0, [0, 0, 0], unsure_at=[7, 8, 8])], 90),
+        ([pulse(90, 2), {}], 0),
+        ([], 0),
+    ],
+)
+def test_computing_is_progress_unless_most_ranks_wait(nodes, expected):
+    assert stalled_for(nodes) == expected
+
+
+@pytest.mark.parametrize(
+    ("state", "ending", "code"),
+    [(JobState.SUCCEEDED, None, 0), (JobState.STOPPED, Ending.STOPPED, 1), (JobState.UNKNOWN, None, 1)],
+)
+async def test_a_job_that_did_not_fail_is_explained_without_asking_a_node(state, ending, code):
+    job = make_job([Rank(exit=0)], parts={"n0": {"state": state, "ending": ending}})
+    verdict = await explain(job, pool=None, survey=None)
+    assert (verdict.state, verdict.cause, verdict.rank, verdict.exit_code) == (state, None, None, code)
