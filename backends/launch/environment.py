@@ -12,7 +12,7 @@ from clusterconsole.backends.launch.spec import EnvAction, EnvEdit
 NODE = "the node"
 LAUNCHER = "clusterconsole"
 
-_LAUNCHER_NAMES = frozenset(
+LAUNCHER_NAMES = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK"}
     | {"CROSS_RANK", "CROSS_SIZE", "LOCAL_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE"}
     | {"ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "CLUSTERCONSOLE_JOB_ID", "CLUSTERCONSOLE_NODE"}
@@ -50,7 +50,7 @@ class _Value:
 
 
 def why_dropped(edit: EnvEdit) -> str | None:
-    return edit.dropped or ("set by the launcher" if edit.name in _LAUNCHER_NAMES else None)
+    return edit.dropped or ("set by the launcher" if edit.name in LAUNCHER_NAMES else None)
 
 
 class Environment:

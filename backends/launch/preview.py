@@ -42,6 +42,10 @@ def warning(step: str, message: str, advice: str | None = None) -> Finding:
     return Finding(step, CheckStatus.WARN, message, advice)
 
 
+def on_nodes(finding: Finding, nodes: Iterable[str]) -> Finding:
+    return dataclasses.replace(finding, nodes=tuple(nodes))
+
+
 def folded(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Equal findings of different nodes become one, and the gravest come first."""
     groups: dict[Finding, dict[str, None]] = {}

@@ -95,7 +95,8 @@ class LaunchSpec:
 
     @property
     def runs_python(self) -> bool:
-        return self.module or (not self.no_python and (self.deepspeed or self.command[0].endswith(".py")))
+        is_script = self.deepspeed or any(word.endswith(".py") for word in self.command[:1])
+        return self.module or (is_script and not self.no_python)
 
     @property
     def needs_controller(self) -> bool:

@@ -1,0 +1,1 @@
+"""What a launch asks of a node before any rank starts."""

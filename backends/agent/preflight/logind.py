@@ -1,0 +1,35 @@
+"""What systemd-logind is set to do when a user logs out."""
+
+import os
+import pwd
+import re
+from typing import Any
+
+from ..system import System
+
+# The first that has a file of some name hides the others' file of that name.
+_FOLDERS = ("/etc/systemd", "/run/systemd", "/usr/local/lib/systemd", "/usr/lib/systemd")
+_SETTING = re.compile(r"(?m)^[ \t]*(#?)(KillUserProcesses|KillOnlyUsers|KillExcludeUsers|RemoveIPC)[ \t]*=(.*)$")
+
+
+def settings(system: System) -> "dict[str, Any] | None":
+    """None where logind does not run."""
+    if system.listdir("/run/systemd/seats") is None:
+        return None
+    main = next(filter(None, (system.read(f"{folder}/logind.conf") for folder in _FOLDERS)), "")
+    # Distributions build logind with different defaults, which the file that they ship lists as comments.
+    values = {name: value.strip() for comment, name, value in reversed(_SETTING.findall(main)) if comment}
+    drop_ins = {
+        name: f"{folder}/logind.conf.d/{name}"
+        for folder in reversed(_FOLDERS)
+        for name in system.listdir(f"{folder}/logind.conf.d") or ()
+        if name.endswith(".conf")
+    }
+    for text in (main, *(system.read(drop_ins[name]) or "" for name in sorted(drop_ins))):
+        values.update({name: value.strip() for comment, name, value in _SETTING.findall(text) if not comment})
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = str(os.getuid())
+    lingers = user in (system.listdir("/var/lib/systemd/linger") or ())
+    return {"settings": values, "user": user, "uid": os.getuid(), "lingers": lingers}

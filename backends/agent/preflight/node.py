@@ -1,0 +1,98 @@
+"""What a rank would find on this node: its environment, CPUs, network and neighbours."""
+
+import os
+import re
+import shutil
+import sys
+from typing import Any
+
+from ..environ import parse_environment, to_text
+from ..jobs.operations import active
+from ..probes.programs import Programs
+from ..request import Request, operation
+from ..system import System
+from . import logind, network
+from .trial import node_path
+
+ACTIVATION_LIMIT_S = 60.0
+
+_DUMP = "print(open('/proc/self/environ', 'rb').read().hex())"
+# A sourced script sees our arguments unless they are cleared, and conda's would take them for its own.
+_ACTIVATE = """_cc_script=$2 _cc_python=$3 _cc_dump=$4; cd -- "$1" 2>/dev/null; set --
+. "$_cc_script" >&2 || exit; exec "$_cc_python" -I -S -c "$_cc_dump"
+"""
+_SHELL_NAMES = ("_", "SHLVL", "PWD", "OLDPWD")
+_KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
+
+
+@operation
+def inspect(request: Request, cwd: str, venv_script: "str | None", with_cores: bool) -> "dict[str, Any]":
+    environ, system = request.agent.environ, request.shared(System)
+    return {
+        "environ": environ,
+        "activation": _activate(request, cwd, venv_script) if venv_script else None,
+        "jobs": active(request),
+        "interfaces": network.interfaces(),
+        "cpus": sorted(os.sched_getaffinity(0)) if with_cores else [],
+        "cores": _cores(system) if with_cores else [],
+        "amd_order": _amd_order(system),
+        "logind": logind.settings(system),
+    }
+
+
+def _activate(request: Request, cwd: str, script: str) -> "dict[str, Any]":
+    """Source the script, and give what it changed."""
+    environ = request.agent.environ
+    cwd, script = (environ.get("HOME", "~") + path[1:] if path.startswith("~") else path for path in (cwd, script))
+    if not os.path.isfile(node_path(script)):
+        return {"error": "does not exist"}
+    argv = [shutil.which("bash") or "/bin/sh", "-c", _ACTIVATE, "bash", cwd, script, sys.executable, _DUMP]
+    # With these, bash takes itself for sshd's shell and reads ~/.bashrc a second time.
+    hidden = ("SSH_CLIENT", "SSH2_CLIENT")
+    given = {name: value for name, value in environ.items() if name not in hidden}
+    ran = request.shared(Programs).run(argv, ACTIVATION_LIMIT_S, given)
+    if ran.exit_code is None:
+        return {"error": f"did not finish within {ACTIVATION_LIMIT_S:g} s"}
+    if ran.exit_code or not re.fullmatch(r"[0-9a-f]+\n", ran.stdout):
+        said = ran.stderr.strip().rpartition("\n")[2]
+        return {"error": f"ended with code {ran.exit_code}" + (f": {said}" if said else "")}
+    after = parse_environment(bytes.fromhex(ran.stdout.strip()))
+    python = _first_python(after)
+    return {
+        "changed": {
+            name: value for name, value in after.items() if name not in _SHELL_NAMES and environ.get(name) != value
+        },
+        "removed": [name for name in environ if name not in after and name not in _SHELL_NAMES + hidden],
+        "python": python if python != _first_python(environ) else None,
+    }
+
+
+def _first_python(environ: "dict[str, str]") -> "str | None":
+    for folder in filter(os.path.isabs, environ.get("PATH", "").split(":")):
+        for name in ("python", "python3"):
+            found = shutil.which(name, path=node_path(folder))
+            if found:
+                return to_text(os.fsencode(found))
+    return None
+
+
+def _cores(system: System) -> "list[int]":
+    """One CPU of each physical core that we may use, socket by socket."""
+    first_of_core: "dict[str, tuple[str, int]]" = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        topology = f"/sys/devices/system/cpu/cpu{cpu}/topology"
+        siblings = system.read(f"{topology}/thread_siblings_list") or str(cpu)
+        first_of_core.setdefault(siblings, ((system.read(f"{topology}/physical_package_id") or "").zfill(9), cpu))
+    return [cpu for _, cpu in sorted(first_of_core.values())]
+
+
+def _amd_order(system: System) -> "list[str]":
+    """The PCI device behind each of ROCm's indices, which follow the driver's order and count partitions."""
+    addresses = []
+    for node in sorted(filter(str.isdigit, system.listdir(_KFD_NODES) or ()), key=int):
+        text = system.read(f"{_KFD_NODES}/{node}/properties") or ""
+        properties = {name: int(value) for name, value in re.findall(r"(?m)^(\w+) ([0-9]+)$", text)}
+        if properties.get("simd_count"):
+            location = properties.get("location_id", 0)
+            addresses.append(f"{properties.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 31:02x}")
+    return addresses

@@ -1,0 +1,156 @@
+"""Try the job's directory, interpreter and script, in the environment that its ranks will have."""
+
+import contextlib
+import json
+import os
+import shutil
+import zlib
+from typing import Any
+
+from ..environ import to_bytes, to_text
+from ..probes.programs import Programs
+from ..request import Request, operation
+
+PYTHON_LIMIT_S = 60.0
+_MAX_SCRIPT_BYTES = 4 * 1024 * 1024
+_MARKER = "clusterconsole-trial:"
+
+# It runs in the job's Python, and imports no package: a parent package may import torch, which takes seconds.
+_PROBE = r"""
+import sys
+first = sys.path.pop(0) if sys.path[0] == "" else None
+import importlib.machinery, importlib.util, json, os, re
+if first is not None and sys.argv[2]:
+    sys.path.insert(0, os.getcwd())
+
+def find(name):
+    top, *rest = name.split(".")
+    spec = importlib.util.find_spec(top)
+    for part in rest:
+        folders = list(spec and spec.submodule_search_locations or ())
+        spec = importlib.machinery.PathFinder.find_spec(part, folders) or next(
+            (importlib.machinery.ModuleSpec(part, None, is_package=True)
+             for folder in folders if os.path.isdir(os.path.join(folder, part))), None)
+    return spec
+
+def exists(name):
+    try:
+        return find(name) is not None
+    except (ImportError, ValueError):
+        return False
+
+def torch_version():
+    try:
+        with open(os.path.join(os.path.dirname(find("torch").origin), "version.py")) as file:
+            return re.search(r"__version__ = .([^'\"]+)", file.read()).group(1)
+    except (AttributeError, OSError, TypeError):
+        return None
+
+print("\n" + sys.argv[1] + json.dumps({
+    "version": ".".join(map(str, sys.version_info[:3])), "has_module": exists(sys.argv[2]) if sys.argv[2] else None,
+    "has_torch": exists("torch"), "torch_version": torch_version(), "has_deepspeed": exists("deepspeed")}))
+"""
+
+
+def node_path(text: str) -> str:
+    """The name by which this Python reaches the very bytes that a rank is given."""
+    return os.fsdecode(to_bytes(text))
+
+
+@operation
+def try_command(
+    request: Request,
+    cwd: str,
+    env: "dict[str, str]",
+    unset: "list[str]",
+    python: "str | None",
+    kind: str,
+    target: str,
+    log_dir: "str | None",
+) -> "dict[str, Any]":
+    """`kind` says what `target` is: a "script", a "module" or a "program". Each error reads on from its subject."""
+    environ = {name: value for name, value in request.agent.environ.items() if name not in unset}
+    environ.update(env)
+    folder = node_path(cwd)
+    if not os.path.isdir(folder) or not os.access(folder, os.X_OK):
+        return {"cwd_error": "cannot be entered" if os.path.exists(folder) else "does not exist"}
+    search = ":".join(os.path.join(folder, entry) for entry in node_path(environ.get("PATH", os.defpath)).split(":"))
+    found: "dict[str, Any]" = {"has_ninja": bool(shutil.which("ninja", path=search))}
+    if python:
+        path = _locate(node_path(python), folder, search)
+        if path:
+            found.update(_try_python(request.shared(Programs), environ, cwd, path, target if kind == "module" else ""))
+        else:
+            found["python_error"] = "does not exist" if "/" in python else "is not on the PATH"
+    if kind == "script":
+        found.update(_try_script(os.path.join(folder, node_path(target))))
+    elif kind == "program":
+        found.update(_try_program(node_path(target), folder, search))
+    if log_dir:
+        found["log_dir_error"] = _why_unwritable(node_path(log_dir))
+    return found
+
+
+def _locate(program: str, folder: str, search: str) -> "str | None":
+    if "/" not in program:
+        return shutil.which(program, path=search)
+    path = os.path.join(folder, program)
+    return path if os.path.exists(path) else None
+
+
+def _try_python(programs: Programs, environ: "dict[str, str]", cwd: str, path: str, module: str) -> "dict[str, Any]":
+    probe = [to_text(os.fsencode(path)), "-c", _PROBE, _MARKER, module]
+    ran = programs.run(["/bin/sh", "-c", 'cd -- "$0" && exec "$@"', cwd, *probe], PYTHON_LIMIT_S, environ)
+    if ran.exit_code is None:
+        return {"python_error": f"did not start within {PYTHON_LIMIT_S:g} s"}
+    with contextlib.suppress(ValueError):
+        return {"python": json.loads(ran.stdout.partition(_MARKER)[2].partition("\n")[0])}
+    lines = ran.stderr.strip().splitlines() or [f"it ended with code {ran.exit_code}"]
+    said = next((line for line in lines if line.startswith("Fatal Python error")), lines[-1])
+    return {"python_error": f"does not run as Python 3: {said}"}
+
+
+def _try_script(path: str) -> "dict[str, Any]":
+    if os.path.isdir(path):
+        runs = os.path.exists(os.path.join(path, "__main__.py"))
+        return {} if runs else {"target_error": "is a folder"}
+    if not os.path.isfile(path):
+        return {"target_error": "is not a file" if os.path.exists(path) else "does not exist"}
+    try:
+        with open(path, "rb") as file:
+            return {"checksum": zlib.crc32(file.read(_MAX_SCRIPT_BYTES))}
+    except OSError as error:
+        return {"target_error": f"cannot be read: {error.strerror}"}
+
+
+def _try_program(program: str, folder: str, search: str) -> "dict[str, Any]":
+    on_path = _locate(program, folder, search)
+    path = on_path or _locate("./" + program, folder, search)
+    if not path:
+        return {"target_error": "does not exist" if "/" in program else "is neither on the PATH nor in the directory"}
+    if not os.path.isfile(path) or not os.access(path, os.X_OK):
+        return {"target_error": "is not executable"}
+    start = b"\x7fELF"
+    # A binary may be executable without being readable.
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.readline(256)
+    return {"target_error": _why_kernel_refuses(start, folder), "only_in_cwd": not on_path}
+
+
+def _why_kernel_refuses(first_line: bytes, folder: str) -> "str | None":
+    if not first_line.startswith(b"#!"):
+        return None if first_line.startswith(b"\x7fELF") else "does not start with a #! line"
+    if first_line.endswith(b"\r\n"):
+        return "has Windows line ends"
+    interpreter = (first_line[2:].split() or [b""])[0]
+    if not os.path.isfile(os.path.join(folder, os.fsdecode(interpreter))):
+        return f"needs {to_text(interpreter)}, which does not exist"
+    return None
+
+
+def _why_unwritable(folder: str) -> "str | None":
+    while not os.path.lexists(folder):
+        folder = os.path.dirname(folder)
+    if not os.path.isdir(folder):
+        return f"{folder} is not a folder"
+    return None if os.access(folder, os.W_OK | os.X_OK) else f"{folder} is not writable"

@@ -1,0 +1,101 @@
+"""A plan as it may be shown: secrets are masked in all that this gives."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from clusterconsole.backends.launch.plan import LaunchPlan, NodePlan
+from clusterconsole.backends.launch.preview import Preview
+from clusterconsole.backends.launch.secrets import MASK, masked_argv, masked_command
+
+
+def plan_summary(plan: LaunchPlan) -> str:
+    return f"{_counted(plan.world_size, 'rank')} on {_counted(len(plan.nodes), 'node')}"
+
+
+def node_plan_lines(preview: Preview, node: str) -> list[str]:
+    """What runs there, much as a shell would say it. Empty for a node that is not in the plan."""
+    plan = next((found for found in preview.plan.nodes if found.node == node), None) if preview.plan else None
+    return plan_lines(preview, plan) if plan else []
+
+
+def plan_lines(preview: Preview, node: NodePlan) -> list[str]:
+    lines = [f"cd {shlex.quote(node.cwd)}"]
+    lines += [f"{name}={shlex.quote(value)}" for name, value in shown_environment(preview, node).items()]
+    lines += [f"unset {name}" for name in node.unset]
+    return lines + process_lines(node)
+
+
+def process_lines(node: NodePlan) -> list[str]:
+    lines = [f"{shlex.join(node.launcher)}, which starts:"] if node.launcher else []
+    for rank in node.ranks:
+        places = [f"GPU {rank.gpu_index}"] * (rank.gpu_index is not None)
+        places += [f"CPUs {number_ranges(rank.cores)}"] if rank.cores else []
+        lines.append(
+            f"rank {rank.rank} ({', '.join([f'local {rank.local_rank}', *places])}): {masked_command(rank.argv)}"
+        )
+    return lines
+
+
+def shown_environment(preview: Preview, node: NodePlan) -> dict[str, str]:
+    """What the launch sets on the node, on top of the node's own."""
+    environment = preview.nodes[node.node].environment
+    return {name: (environment.shown(name) or "") if environment else MASK for name in node.env}
+
+
+def plan_record(preview: Preview) -> dict[str, Any]:
+    """The JSON of `--dry-run`."""
+    plan = preview.plan
+    ranks = []
+    for node in plan.nodes if plan else ():
+        env = shown_environment(preview, node)
+        ranks += [
+            {
+                "rank": rank.rank,
+                "local_rank": rank.local_rank,
+                "node": node.node,
+                "argv": masked_argv(rank.argv),
+                "env": {**env, **rank.env},
+                "unset": node.unset,
+                "cwd": node.cwd,
+                "gpu": rank.gpu_index,
+                "cores": rank.cores,
+                "launcher": node.launcher,
+            }
+            for rank in node.ranks
+        ]
+    return {
+        "ready": preview.ready,
+        "master_addr": plan.master_addr if plan else None,
+        "master_port": plan.master_port if plan else None,
+        "ranks": ranks,
+        "spares": plan.spares if plan else (),
+        "notes": preview.notes,
+        "findings": [
+            {
+                "id": found.id,
+                "status": found.status,
+                "message": found.message,
+                "advice": found.advice,
+                "nodes": found.nodes,
+            }
+            for found in preview.findings
+        ],
+    }
+
+
+def number_ranges(numbers: Sequence[int]) -> str:
+    """Such as `0-3,8`, in the order given."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
