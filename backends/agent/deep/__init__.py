@@ -1,0 +1,1 @@
+"""The node's side of the checks that load the hardware."""

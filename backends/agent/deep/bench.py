@@ -1,0 +1,153 @@
+"""The seam between the deep checks and the node's benchmark programs. Simulated hardware overrides its methods."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import time
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+from ..jobs.ports import listener
+from ..loader import bundled_sources
+from ..request import Refusal, Request
+from ..system import System
+from .child import Child
+
+if TYPE_CHECKING:
+    from ..serve import Agent
+
+PORT_WORD = "{port}"
+
+# Where images and build instructions leave these programs, off the PATH.
+_FOLDERS = (
+    "/usr/local/bin",
+    "/usr/bin",
+    "~/.local/bin",
+    "~/nccl-tests/build",
+    "~/nvbandwidth",
+    "/opt/nccl-tests/build",
+    "/opt/rccl-tests/build",
+    "/opt/nvbandwidth",
+    "/opt/perftest",
+    "/opt/azurehpc/test/azurehpc-health-checks/bin",
+)
+_POLL_S = 0.05
+_LISTEN_WAIT_S = 30.0
+_COMPILE_DEADLINE_S = 60.0
+_MEMORY_SHARE = 4
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Bench:
+    def __init__(self, agent: "Agent") -> None:
+        self._agent = agent
+
+    def find(self, name: str) -> "str | None":
+        environ = self._agent.environ
+        system = self._agent.shared(System)
+        # With a root of its own, the probes describe another machine than the one that these folders belong to.
+        folders = [environ.get("HOME", "") + path[1:] if path[0] == "~" else system.root + path for path in _FOLDERS]
+        return shutil.which(name, path=":".join(filter(None, [environ.get("PATH"), *folders])))
+
+    def run(self, request: Request, commands: "Sequence[dict[str, Any]]", deadline_s: float) -> "list[dict[str, Any]]":
+        """Run `health.deep.commands.Command`s at once: servers first, and the rest when those listen.
+
+        It emits the ports at that moment, and ends with the last command that is not a server, if there is one.
+        """
+        deadline = time.monotonic() + deadline_s
+        ports = _free_ports({command["port"] for command in commands if command["port"]})
+        servers = {index: command for index, command in enumerate(commands) if command["listens"]}
+        others = {index: command for index, command in enumerate(commands) if not command["listens"]}
+        children: "dict[int, Child]" = {}
+
+        def all_listen() -> bool:
+            listening = _listening_ports()
+            return all(ports[c["port"]] in listening or children[i].exit_code is not None for i, c in servers.items())
+
+        def finished() -> bool:
+            codes = [(children[index].exit_code, command) for index, command in (others or servers).items()]
+            return all(code is not None for code, _ in codes) or any(code and c["vital"] for code, c in codes)
+
+        try:
+            for index, command in servers.items():
+                children[index] = self._start(command, ports)
+            if servers:
+                _wait(request, all_listen, min(deadline, time.monotonic() + _LISTEN_WAIT_S))
+            request.emit({"ports": ports})
+            for index, command in others.items():
+                children[index] = self._start(command, ports)
+            _wait(request, finished, deadline)
+        finally:
+            outcomes = {index: child.end() for index, child in children.items()}
+        return [outcomes[index] for index in range(len(commands))]
+
+    def stream(self, request: Request, compiler: str, deadline_s: float) -> "dict[str, Any]":
+        """Build and run our memory benchmark, in a folder that is gone afterwards."""
+        with tempfile.TemporaryDirectory(prefix="clusterconsole-", dir=self._folder_for_programs()) as folder:
+            program = os.path.join(folder, "clusterconsole-stream")
+            with open(program + ".c", "w", encoding="utf-8") as source:
+                source.write(bundled_sources()["deep/stream.c"])
+            build = [compiler, "-O2", "-pthread", "-o", program, source.name]
+            built = self._run_one(request, build, folder, _COMPILE_DEADLINE_S)
+            if built["exit_code"] != 0:
+                errors = [line for line in built["output"].splitlines() if "error" in line or "cannot" in line]
+                raise Refusal(f"{compiler} could not build the benchmark: {errors[0] if errors else 'no result'}")
+            return self._run_one(request, [program, str(self._spare_memory_bytes())], folder, deadline_s)
+
+    def _run_one(self, request: Request, argv: "list[str]", folder: str, deadline_s: float) -> "dict[str, Any]":
+        child = Child(argv, {"PATH": os.defpath, **self._agent.environ, "TMPDIR": folder}, set())
+        try:
+            _wait(request, lambda: child.exit_code is not None, time.monotonic() + deadline_s)
+        finally:
+            outcome = child.end()
+        return outcome
+
+    def _start(self, command: "dict[str, Any]", ports: "dict[str, int]") -> Child:
+        port = str(ports.get(command["port"], ""))
+        argv = [port if word == PORT_WORD else word for word in command["argv"]]
+        return Child(argv, {**self._agent.environ, **command["env"]}, self._cpus(command["numa_node"]))
+
+    def _cpus(self, numa_node: "int | None") -> "set[int]":
+        text = self._agent.shared(System).read(f"/sys/devices/system/node/node{numa_node}/cpulist") or ""
+        ranges = re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+        return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+
+    def _folder_for_programs(self) -> str:
+        environ = self._agent.environ
+        for folder in filter(None, (environ.get("TMPDIR"), "/tmp", environ.get("HOME"), "/dev/shm")):
+            with contextlib.suppress(OSError):
+                if os.access(folder, os.W_OK | os.X_OK) and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
+                    return folder
+        raise Refusal("there is no folder in which a program may be built and run; set TMPDIR")
+
+    def _spare_memory_bytes(self) -> int:
+        """Of the real machine, whatever the probes' root is."""
+        sizes = [1024 * int(kib) for kib in re.findall(r"MemAvailable: *([0-9]+)", _read("/proc/meminfo"))]
+        sizes += [int(text) for text in map(_read, _CGROUP_LIMITS) if text.isdigit()]
+        return min(sizes, default=2**30) // _MEMORY_SHARE
+
+
+def _wait(request: Request, condition: "Callable[[], bool]", deadline: float) -> None:
+    while not condition() and time.monotonic() < deadline:
+        if request.cancelled.wait(_POLL_S):
+            raise Refusal("cancelled")
+
+
+def _free_ports(keys: "set[str]") -> "dict[str, int]":
+    with contextlib.ExitStack() as held:
+        return {key: held.enter_context(listener(0)).getsockname()[1] for key in keys}
+
+
+def _listening_ports() -> "set[int]":
+    """Connecting to find out would use up perftest's only connection."""
+    table = _read("/proc/net/tcp") + "\n" + _read("/proc/net/tcp6")
+    return {int(port, 16) for port in re.findall(r":([0-9A-F]{4}) [0-9A-F]+:0000 0A ", table)}
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, encoding="ascii", errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""

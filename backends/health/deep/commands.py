@@ -1,0 +1,129 @@
+"""The benchmarks' command lines, and what is known of the node that runs them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from clusterconsole.backends.agent.deep.bench import PORT_WORD
+from clusterconsole.backends.facts import Gpu, IbPort, NodeFacts
+from clusterconsole.backends.plaintext import one_line
+
+COMPILERS = ("cc", "gcc", "clang")
+# Azure's image keeps its build without CUDA under the second name.
+PERFTESTS = ("ib_write_bw", "ib_write_bw_nongdr")
+PYTHONS = ("python", "python3")
+PROGRAMS = (*COMPILERS, *PERFTESTS, "stream_c.exe", "nvbandwidth", "all_reduce_perf", *PYTHONS)
+# GPU numbers are then those of the probes.
+PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+PERFTEST_SECONDS = 5
+
+# A slower Ethernet adapter that can do RDMA is the node's front end.
+_LEAST_ROCE_GBPS = 100
+_MOST_BUSY_CPUS = 4
+# An idle GPU's driver holds up to about 1 GiB.
+_IDLE_MEMORY_BYTES = 2 * 2**30
+_IDLE_UTILIZATION_PCT = 10
+# These say nothing about the hardware.
+_SETUP_TROUBLE = re.compile(
+    "error while loading shared libraries|cannot run |unrecognized option|Invalid Command|Unsupported memory type"
+    "|out of memory|OUT_OF_MEMORY|driver version is insufficient|no kernel image|Couldn't listen to port"
+    "|Address already in use|Permission denied|Resource temporarily unavailable|Couldn't allocate MR"
+    "|orte_init|MPI_Init|No module named",
+    re.IGNORECASE,
+)
+_COMPLAINT = re.compile("error|fail|unable|couldn't|cannot|unrecognized|unsupported|invalid|no .* found", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+    numa_node: int | None = None
+    # Commands with the same key get the same free TCP port, in place of PORT_WORD.
+    port: str | None = None
+    listens: bool = False
+    # The others would wait for ever if this one failed.
+    vital: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    # None if it had to be ended; negative for a signal.
+    exit_code: int | None
+    output: str = ""
+
+    @property
+    def is_setup_trouble(self) -> bool:
+        return self.exit_code in (126, 127) or (self.exit_code != 0 and bool(_SETUP_TROUBLE.search(self.output)))
+
+    def complaint(self, deadline_s: float) -> str:
+        lines = [line for line in map(one_line, self.output.splitlines()) if line]
+        telling = [line for line in lines if _SETUP_TROUBLE.search(line)] or list(filter(_COMPLAINT.search, lines))
+        if self.exit_code is None:
+            return f"did not finish within {deadline_s:g} s"
+        ending = f"exited with {self.exit_code}" if self.exit_code >= 0 else f"was killed by signal {-self.exit_code}"
+        return f"{ending}: {(telling or lines[-1:])[0][:200]}" if lines else ending
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What "deep.operations.claim" says."""
+
+    # The path of each of PROGRAMS that the node has.
+    programs: Mapping[str, str]
+    # Our jobs that have not ended there.
+    jobs: tuple[str, ...] = ()
+    # The GPU visibility mask in the node's own environment.
+    mask: str | None = None
+    busy_cpus: float | None = None
+
+    def first(self, names: Sequence[str]) -> str | None:
+        return next((self.programs[name] for name in names if name in self.programs), None)
+
+
+def why_busy(facts: NodeFacts, site: Site, *, by_load: bool) -> str | None:
+    """Load counts only before the first test, since it still shows just after one of our own."""
+    if site.jobs:
+        return f"job {site.jobs[0]} is running there"
+    for gpu in facts.gpus:
+        if gpu.processes:
+            process = gpu.processes[0]
+            owner = ", ".join(filter(None, (process.command and process.command[:60], process.user)))
+            return f"process {process.pid}{f' ({owner})' if owner else ''} is using GPU {gpu.index}"
+        # Containers and MIG hide other people's processes.
+        if by_load and (gpu.memory_used_bytes or 0) > _IDLE_MEMORY_BYTES:
+            return f"GPU {gpu.index} has {(gpu.memory_used_bytes or 0) / 2**30:.0f} GiB in use"
+        if by_load and (gpu.utilization_pct or 0) > _IDLE_UTILIZATION_PCT:
+            return f"GPU {gpu.index} is {gpu.utilization_pct:.0f}% busy"
+    if by_load and site.busy_cpus and site.busy_cpus > max(_MOST_BUSY_CPUS, (facts.cpu_threads or 0) / 4):
+        return f"{site.busy_cpus:.0f} of its CPUs are at work"
+    return None
+
+
+def visible_gpus(facts: NodeFacts, site: Site) -> list[Gpu]:
+    """In the order in which a program numbers them. As in CUDA, a mask ends at an entry that names no GPU."""
+    if site.mask is None:
+        return list(facts.gpus)
+    found: list[Gpu] = []
+    for entry in map(str.strip, site.mask.split(",")):
+        named = [gpu for gpu in facts.gpus if entry == str(gpu.index) or (gpu.uuid or "").startswith(entry or "?")]
+        if not named or named[0] in found:
+            break
+        found.append(named[0])
+    return found
+
+
+def fabric_ports(facts: NodeFacts) -> list[IbPort]:
+    """The active ports that jobs use: InfiniBand, or else RoCE. EFA has none of the connections that perftest needs."""
+    active = sorted((port for port in facts.ib if port.active), key=lambda port: (len(port.device), port.name))
+    infiniband = [port for port in active if port.link_layer == "InfiniBand"]
+    roce = [port for port in active if port.link_layer == "Ethernet" and (port.rate_gbps or 0) >= _LEAST_ROCE_GBPS]
+    return infiniband or roce
+
+
+def perftest(program: str, port: IbPort, size_bytes: int, *more: str, tcp_port: str = PORT_WORD) -> tuple[str, ...]:
+    """The server's command line. The client's adds the server's address."""
+    link = ("-d", port.device, "-i", str(port.port), "-p", tcp_port)
+    return (program, *link, "-s", str(size_bytes), "-D", str(PERFTEST_SECONDS), "-F", "--report_gbits", *more)

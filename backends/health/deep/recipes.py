@@ -1,0 +1,273 @@
+"""For each deep check: whether it applies to a node, what to run there, and the figures in what that prints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from clusterconsole.backends.facts import Gpu, IbPort, NodeFacts
+from clusterconsole.backends.health.deep import outputs
+from clusterconsole.backends.health.deep.commands import (
+    COMPILERS,
+    PCI_ORDER,
+    PERFTESTS,
+    Command,
+    Outcome,
+    Site,
+    fabric_ports,
+    perftest,
+    visible_gpus,
+)
+from clusterconsole.backends.health.deep.judge import Lane
+from clusterconsole.backends.health.profile import AllReduce, DeepThresholds
+from clusterconsole.backends.health.result import CheckResult, CheckStatus
+
+_HOW_TO_GET = {
+    "nvbandwidth": "Build github.com/NVIDIA/nvbandwidth, and put it on the node's PATH.",
+    "all_reduce_perf": "Build github.com/NVIDIA/nccl-tests (AMD: rccl-tests), and put build/ on the node's PATH.",
+    "ib_write_bw": "Install perftest. For GPU memory, build github.com/linux-rdma/perftest with CUDA or ROCm.",
+    "a C compiler": "Install gcc or clang on the node, or put STREAM's stream_c.exe on its PATH.",
+}
+_THROUGH_THE_ADAPTERS = {"NCCL_SHM_DISABLE": "1", "NCCL_P2P_DISABLE": "1", "NCCL_NET_GDR_LEVEL": "5", "NCCL_NET": "IB"}
+
+
+class NotMeasured(Exception):
+    """The check has its result without any figure."""
+
+    def __init__(self, status: CheckStatus, summary: str, advice: str | None = None, *, missing: bool = False) -> None:
+        super().__init__(summary)
+        self._details = status, summary, advice, missing
+
+    def result(self, check: str, source: str | None = None) -> CheckResult:
+        status, summary, advice, missing = self._details
+        expected, found = ("a clean run", summary) if status is CheckStatus.FAIL else (None, None)
+        return CheckResult(check, status, summary, expected, found, source, advice, missing_program=missing)
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    facts: NodeFacts
+    site: Site
+    minimums: DeepThresholds
+    # The user's NCCL settings.
+    environ: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Commands that run at once."""
+
+    commands: tuple[Command, ...]
+    # From the output of each command that is not a server, in order.
+    readers: tuple[tuple[str, Callable[[str], list[Lane]]], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    steps: tuple[Step, ...]
+    # For each step.
+    deadline_s: float
+    unit: str
+    source: str
+    advice: str
+    kind: Hashable
+    # A node that falls short is measured again, up to this many runs in all.
+    attempts: int = 2
+    # Our own benchmark is built with this, and stands in for the step's commands.
+    compiler: str | None = None
+
+    def lanes(self, step: Step, outcomes: Sequence[Outcome]) -> Iterator[Lane]:
+        """Raises `NotMeasured` for a run that went wrong."""
+        failed = [outcome for outcome in outcomes if outcome.exit_code]
+        if trouble := next((outcome for outcome in failed if outcome.is_setup_trouble), None):
+            raise self._setup_trouble(trouble)
+        for (who, read), outcome in zip(step.readers, outcomes[-len(step.readers) :], strict=True):
+            # Wrong values come with a bad exit code, and say more.
+            lanes = read(outcome.output)
+            if outcome.exit_code != 0:
+                raise NotMeasured(CheckStatus.FAIL, f"{who} {outcome.complaint(self.deadline_s)}", self.advice)
+            if not lanes:
+                raise NotMeasured(CheckStatus.UNKNOWN, f"{who} printed no result that could be read", "Run it by hand.")
+            yield from lanes
+
+    def _setup_trouble(self, outcome: Outcome) -> NotMeasured:
+        lacks_gpu_memory = "Unsupported memory type" in outcome.output or "option '--use_" in outcome.output
+        if lacks_gpu_memory:
+            summary = "ib_write_bw was built without support for GPU memory"
+            return NotMeasured(CheckStatus.SKIPPED, summary, _HOW_TO_GET["ib_write_bw"], missing=True)
+        advice = "That points to the program's set-up (libraries, memlock, nvidia_peermem), not to the hardware."
+        return NotMeasured(CheckStatus.UNKNOWN, f"the benchmark {outcome.complaint(self.deadline_s)}", advice)
+
+
+def cpu_stream(node: Subject) -> Recipe:
+    compiler = node.site.first(COMPILERS)
+    program = compiler or _program(node, "a C compiler", ["stream_c.exe"])
+    advice = "Look for a missing or slow DIMM, a power or thermal limit, or another workload."
+
+    def read(text: str) -> list[Lane]:
+        if "Failed Validation" in text:
+            raise NotMeasured(
+                CheckStatus.FAIL, "the memory benchmark read back wrong values", "Test the node's memory."
+            )
+        rates = outputs.parse_stream(text)
+        return [Lane(kernel, rate, node.minimums.cpu_stream_mb_per_s) for kernel, rate in rates.items()]
+
+    step = Step((Command((program,)),), (("the memory benchmark", read),))
+    source = f"our STREAM kernels, built with {compiler}" if compiler else program
+    kind = bool(compiler), node.facts.cpu_model, node.facts.cpu_threads
+    return Recipe((step,), 180, "MB/s", source, advice, kind, attempts=3, compiler=compiler)
+
+
+def gpu_bw(node: Subject) -> Recipe:
+    gpus = _gpus(node, ("nvidia",))
+    tests = ["host_to_device_memcpy_ce", "device_to_host_memcpy_ce"]
+    if len(gpus) > 1 and any(gpu.nvlinks_active for gpu in gpus):
+        tests.append("device_to_device_memcpy_read_ce")
+    argv = (_program(node, "nvbandwidth"), "-t", *tests, "-i", "10")
+
+    def read(text: str) -> list[Lane]:
+        found = outputs.parse_nvbandwidth(text)
+        lanes = [lane for test in tests for lane in _copy_lanes(test, found.get(test, {}), gpus, node.minimums)]
+        return lanes if all(found.get(test) for test in tests[:2]) else []
+
+    step = Step((Command(argv, PCI_ORDER),), (("nvbandwidth", read),))
+    advice = "Look at that GPU's PCIe width and NVLinks. If they are right, have it reseated or replaced."
+    return Recipe((step,), 300, "GB/s", " ".join(argv), advice, _gpu_kind(gpus))
+
+
+def nccl_allreduce(node: Subject) -> Recipe:
+    advice = "Look at NVLink, the fabric manager and the GPUs' clocks. gpu_bw may name the GPU."
+    return _all_reduce(node, _several_gpus(node), node.minimums.nccl_allreduce, {}, advice)
+
+
+def nccl_allreduce_ib_loopback(node: Subject) -> Recipe:
+    gpus, _ = _several_gpus(node), _ports(node)
+    advice = "Look at the adapters and at GPUDirect RDMA. ib_bw_gdr may name the port."
+    return _all_reduce(node, gpus, node.minimums.nccl_allreduce_ib_loopback, _THROUGH_THE_ADAPTERS, advice)
+
+
+def ib_bw_gdr(node: Subject) -> Recipe:
+    gpus, ports = _gpus(node, ("nvidia", "amd")), _ports(node)
+    program = _program(node, "ib_write_bw")
+    flag = "--use_cuda" if gpus[0].vendor == "nvidia" else "--use_rocm"
+    waiting = [(port, _nearest_gpu(port, ports, gpus)) for port in ports]
+    steps = []
+    while waiting:
+        # Two adapters on one GPU would share its PCIe link.
+        turn = {gpu: port for port, gpu in reversed(waiting)}
+        waiting = [(port, gpu) for port, gpu in waiting if turn[gpu] is not port]
+        runs = [(port, perftest(program, port, 2**23, f"{flag}={gpu}")) for gpu, port in sorted(turn.items())]
+        steps.append(_loopback(runs, node.minimums.ib_gdr_gbps))
+    advice = "If ib_bw_non_gdr passes, look at PCIe ACS and the GPU's link. Otherwise look at the adapter."
+    return Recipe(tuple(steps), 90, "Gb/s", f"{program} {flag}, in loopback", advice, _gpu_kind(gpus))
+
+
+def ib_bw_non_gdr(node: Subject) -> Recipe:
+    ports = _ports(node)
+    program = _program(node, "ib_write_bw", PERFTESTS)
+    size_bytes, minimum = node.minimums.ib_non_gdr_message_bytes or 2**20, node.minimums.ib_non_gdr_gbps
+    steps = tuple(_loopback([(port, perftest(program, port, size_bytes, "-q", "2"))], minimum) for port in ports)
+    advice = "Look at that adapter's PCIe width, rate and firmware."
+    kind = size_bytes, node.facts.cpu_model, ports[0].model
+    return Recipe(steps, 60, "Gb/s", f"{program}, in loopback", advice, kind)
+
+
+RECIPES: dict[str, Callable[[Subject], Recipe]] = {
+    recipe.__name__: recipe
+    for recipe in (cpu_stream, gpu_bw, nccl_allreduce, nccl_allreduce_ib_loopback, ib_bw_gdr, ib_bw_non_gdr)
+}
+
+
+def _copy_lanes(
+    test: str, cells: Mapping[tuple[int, int], float], gpus: Sequence[Gpu], minimums: DeepThresholds
+) -> Iterator[Lane]:
+    for (row, column), value in cells.items():
+        between_gpus = test.startswith("device_to_device")
+        if column >= len(gpus) or (between_gpus and row >= len(gpus)):
+            continue
+        gpu = gpus[column].index
+        if between_gpus:
+            other = gpus[row].index
+            yield Lane(f"GPU {other} reading GPU {gpu}", value, minimums.gpu_peer_gb_per_s, (other, gpu))
+        else:
+            host = f"CPU {row}" if row else "host"
+            label = f"{host} to GPU {gpu}" if test.startswith("host") else f"GPU {gpu} to {host}"
+            yield Lane(label, value, minimums.gpu_host_gb_per_s, (gpu,), (test, row))
+
+
+def _all_reduce(
+    node: Subject, gpus: Sequence[Gpu], wanted: AllReduce | None, environ: Mapping[str, str], advice: str
+) -> Recipe:
+    # Checking its results takes three buffers of this size.
+    fitting_mib = min(gpu.memory_total_bytes or 2**33 for gpu in gpus) // 4 // 2**20
+    size = (wanted and wanted.size) or f"{min(4096, 2 ** (max(1, fitting_mib).bit_length() - 1))}M"
+    argv = (_program(node, "all_reduce_perf"), "-b", size, "-e", size, "-f", "2", "-g", str(len(gpus)), "-c", "1")
+
+    def read(text: str) -> list[Lane]:
+        rows, wrong_values = outputs.parse_nccl(text)
+        if wrong_values:
+            raise NotMeasured(CheckStatus.FAIL, "all-reduce gave wrong values", "Exclude the node: it corrupts data.")
+        figures = [sum(max(rows).bus_gb_per_s) / 2] if rows else []
+        return [Lane("bus bandwidth", figure, wanted.bus_gb_per_s if wanted else None) for figure in figures]
+
+    step = Step((Command(argv, {**node.environ, **PCI_ORDER, **environ}),), (("all_reduce_perf", read),))
+    attempts = max(2, min(10, wanted.attempts if wanted else 0))
+    return Recipe((step,), 600, "GB/s", " ".join(argv), advice, (_gpu_kind(gpus), size), attempts)
+
+
+def _loopback(runs: Sequence[tuple[IbPort, tuple[str, ...]]], minimum: float | None) -> Step:
+    def reader(port: IbPort) -> Callable[[str], list[Lane]]:
+        return lambda text: [
+            Lane(port.name, row.gbps, minimum, family=port.rate_gbps, line_rate=port.rate_gbps)
+            for row in outputs.parse_perftest(text)[-1:]
+        ]
+
+    servers = [Command(argv, PCI_ORDER, port.numa_node, port.name, listens=True) for port, argv in runs]
+    clients = [Command((*argv, "127.0.0.1"), PCI_ORDER, port.numa_node, port.name) for port, argv in runs]
+    return Step((*servers, *clients), tuple((f"ib_write_bw on {port.name}", reader(port)) for port, _ in runs))
+
+
+def _nearest_gpu(port: IbPort, ports: Sequence[IbPort], gpus: Sequence[Gpu]) -> int:
+    """Its place in `gpus`. The GPUs and the adapters of a NUMA node are paired in the order of their PCI addresses."""
+    near = [gpu for gpu in gpus if gpu.numa_node == port.numa_node]
+    rivals = [other for other in ports if not near or other.numa_node == port.numa_node]
+    rivals.sort(key=lambda other: other.pci_address or "")
+    near = near or list(gpus)
+    return gpus.index(near[rivals.index(port) * len(near) // len(rivals)])
+
+
+def _gpus(node: Subject, vendors: Sequence[str]) -> list[Gpu]:
+    gpus = visible_gpus(node.facts, node.site)
+    if broken := node.facts.gpu_error or next((f"GPU {gpu.index}: {gpu.error}" for gpu in gpus if gpu.error), None):
+        raise NotMeasured(CheckStatus.UNKNOWN, f"not run, as the GPUs cannot all be read: {broken}")
+    if not gpus:
+        raise NotMeasured(CheckStatus.SKIPPED, "the node's mask hides every GPU" if node.facts.gpus else "no GPUs")
+    if gpus[0].vendor not in vendors:
+        raise NotMeasured(CheckStatus.SKIPPED, f"there is no such test for {gpus[0].vendor} devices")
+    if any(gpu.mig_enabled or (gpu.partitions or 1) > 1 for gpu in gpus):
+        raise NotMeasured(CheckStatus.SKIPPED, "the GPUs are partitioned")
+    return gpus
+
+
+def _several_gpus(node: Subject) -> list[Gpu]:
+    if len(gpus := _gpus(node, ("nvidia", "amd"))) < 2:
+        raise NotMeasured(CheckStatus.SKIPPED, "only one GPU")
+    return gpus
+
+
+def _ports(node: Subject) -> list[IbPort]:
+    if node.facts.ib_error:
+        raise NotMeasured(CheckStatus.UNKNOWN, f"not run, as the ports cannot be read: {node.facts.ib_error}")
+    if not (ports := fabric_ports(node.facts)):
+        raise NotMeasured(CheckStatus.SKIPPED, "no active InfiniBand or RoCE port")
+    return ports
+
+
+def _program(node: Subject, what: str, names: Sequence[str] = ()) -> str:
+    if not (path := node.site.first(names or [what])):
+        raise NotMeasured(CheckStatus.SKIPPED, f"{what} is not installed", _HOW_TO_GET[what], missing=True)
+    return path
+
+
+def _gpu_kind(gpus: Sequence[Gpu]) -> Hashable:
+    return gpus[0].name, len(gpus)
