@@ -114,7 +114,11 @@ class LogPane(Pane):
             self.choose(Showing.ALL)
         if self._label_widths[0] != len(sources := self.store.sources[:]):
             whole = max((len(source.label) for source in sources), default=0)
-            self._label_widths = (len(sources), whole, max((len(s.label) - len(s.node) - 1 for s in sources), default=0))
+            self._label_widths = (
+                len(sources),
+                whole,
+                max((len(s.label) - len(s.node) - 1 for s in sources), default=0),
+            )
         one_node, split = self.showing in (Showing.NODE, Showing.SPLIT), self.showing is Showing.SPLIT
         width = 0 if self.showing is Showing.RANK else self._label_widths[2 if one_node else 1]
         if self.showing is Showing.FOLDED:

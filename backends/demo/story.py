@@ -78,7 +78,9 @@ class Story:
             return f"Resumed from its checkpoint, with a spare in place of {node}. `1` shows the fleet."
         if way_there:
             return f"The job is running. To follow its logs, press {way_there}."
-        return "Real processes are training. " + ("`K` stops them." if self.victim else "Watch: a GPU is about to fail.")
+        return "Real processes are training. " + (
+            "`K` stops them." if self.victim else "Watch: a GPU is about to fail."
+        )
 
     async def _break_a_gpu(self, cluster: Cluster) -> None:
         while not self.victim:

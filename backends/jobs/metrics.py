@@ -22,14 +22,18 @@ _CLUES = (b"loss", b"step", b"/s", b"s/it", b"iter")
 _LINE_BYTES = 2048
 _NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:e[-+]?\d+)?"
 _IS = r"""['"]?(?:\s*[:=]\s*|\s+)['"]?(?:tensor\()?"""
-_STEP = re.compile(rf"(?<![\w-])(?:global_step|step|iteration|iter){_IS}\[?\s*(\d{{1,3}}(?:,\d{{3}})+\b|\d+)(?![\d.]\d)")
+_STEP = re.compile(
+    rf"(?<![\w-])(?:global_step|step|iteration|iter){_IS}\[?\s*(\d{{1,3}}(?:,\d{{3}})+\b|\d+)(?![\d.]\d)"
+)
 _BAR = re.compile(r"(\d+)/\d+ +\[?\d+:\d\d")
 _LOSS = re.compile(
     rf"(?<![\w/])(?<!val )(?<!eval )(?<!validation )(?<!test )(?:train[_/]|training_|lm_)?loss(?:_step)?{_IS}"
     rf"({_NUMBER}|nan|-?inf)\b"
 )
 # Hugging Face Trainer's summary calls the mean of the whole run `train_loss`.
-_NOT_TRAINING = re.compile(r"train_runtime|eval_loss|^\W*(?:validat|eval|sanity|testing|loading|download|fetching|map:)")
+_NOT_TRAINING = re.compile(
+    r"train_runtime|eval_loss|^\W*(?:validat|eval|sanity|testing|loading|download|fetching|map:)"
+)
 _AMOUNT = rf"({_NUMBER})([kmg]\b)?"
 # The best unit first. A leading `/` marks a time for one step, to be inverted.
 _RATES = [

@@ -32,7 +32,8 @@ class LogfileScreen(ReadingScreen):
 
     def on_mount(self) -> None:
         self.attempt(
-            "follow the file", lambda: self.read(lambda cluster: cluster.jobs.follow_file(self._pattern, self.logs.nodes))
+            "follow the file",
+            lambda: self.read(lambda cluster: cluster.jobs.follow_file(self._pattern, self.logs.nodes)),
         )
 
     def update_view(self) -> None:

@@ -161,7 +161,9 @@ class ReadingScreen(ConsoleScreen):
 
     def action_pick(self) -> None:
         async def pick() -> None:
-            answer = (await self.ask(AskText("Whose log?", placeholder="a node's name or a rank's number")) or "").strip()
+            answer = (
+                await self.ask(AskText("Whose log?", placeholder="a node's name or a rank's number")) or ""
+            ).strip()
             rank = re.fullmatch(r"(?:r|rank ?)?([0-9]{1,9})", answer)
             if answer in self.logs.nodes:
                 self.show_log(Showing.NODE, node=answer)
@@ -250,7 +252,9 @@ class ReadingScreen(ConsoleScreen):
                 self.logs.redraw()
                 self.training.show(self.metrics.latest)
             if store.trouble and not trouble:
-                self.notify(f"The console {store.trouble}. The job and its own logs are not affected.", severity="error")
+                self.notify(
+                    f"The console {store.trouble}. The job and its own logs are not affected.", severity="error"
+                )
             trouble = store.trouble
             await asyncio.sleep(max(FRAME_S / 10, began + FRAME_S - time.monotonic()))
 

@@ -1,0 +1,38 @@
+"""Make docs/screenshot.png by playing the demo's story in the real console: `python -m benchmarks.screenshot`."""
+
+import asyncio
+import shutil
+import sys
+from pathlib import Path
+
+from clusterconsole.backends.demo.cluster import DemoCluster
+from clusterconsole.backends.demo.story import Story
+from tests.support.console import open_console
+
+PICTURE = Path(__file__).resolve().parent.parent / "docs" / "screenshot.png"
+SIZE = (120, 38)
+
+
+async def play(demo, picture):
+    story = Story(demo)
+    async with open_console(story.open_cluster, SIZE, hint=story.hint, first_spec=demo.job) as console:
+        await console.press("3")
+        await console.sees("Ready")
+        await console.press("L")
+        await console.sees("Launch tiny-llm")
+        await console.press("y")
+        await console.sees("relaunch on a spare", "end of log", "resumes without")
+        await console.png(picture)
+
+
+def main():
+    if not shutil.which("rsvg-convert"):
+        sys.exit("rsvg-convert is needed; on Debian it is in librsvg2-bin")
+    picture = Path(sys.argv[1]).absolute() if sys.argv[1:] else PICTURE
+    with DemoCluster() as demo:
+        asyncio.run(play(demo, picture))
+    print(picture)
+
+
+if __name__ == "__main__":
+    main()

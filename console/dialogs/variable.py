@@ -1,0 +1,149 @@
+"""Add, change, extend or unset one variable, on all the nodes or on some."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import ClassVar
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal
+from textual.suggester import Suggester
+from textual.widgets import Input, Label
+
+from clusterconsole.backends.errors import ClusterConsoleError, InputError
+from clusterconsole.backends.hosts.nodeset import expand
+from clusterconsole.backends.launch.envflags import checked
+from clusterconsole.backends.launch.environment import why_dropped
+from clusterconsole.backends.launch.secrets import is_secret
+from clusterconsole.backends.launch.spec import EnvAction, EnvEdit
+from clusterconsole.console.dialogs.base import Dialog, field
+from clusterconsole.console.dialogs.setting import refusal_lines
+from clusterconsole.console.launch_form import YOU
+from clusterconsole.widgets import glyphs
+from clusterconsole.widgets.canvas import Canvas, TextView
+from clusterconsole.widgets.ink import Line, joined
+from clusterconsole.widgets.variable_names import DESCRIPTIONS, NAMES, completions, near_miss
+
+_TEXT_KINDS = ("literal", "expand $NAME and ~ on the node")
+
+
+class Choice(Canvas, can_focus=True):
+    DEFAULT_CSS = "Choice { height: 1; width: 1fr; }"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("right,space", "step(1)", "choose", id="choice.next"),
+        Binding("left", "step(-1)", "previous", show=False, id="choice.previous"),
+    ]
+
+    def __init__(self, options: Sequence[str], value: str) -> None:
+        super().__init__()
+        self._options = options
+        self.value = value
+
+    def draw(self, width: int, height: int) -> Sequence[Line]:
+        role = "accent bold reverse" if self.has_focus else "bold"
+        return [[(f"[{option}]", role) if option == self.value else (f" {option} ", "dim") for option in self._options]]
+
+    def action_step(self, by: int) -> None:
+        self.value = self._options[(self._options.index(self.value) + by) % len(self._options)]
+        self.redraw()
+
+    def on_click(self, event: events.Click) -> None:
+        x = event.x
+        for option in self._options:
+            if (x := x - len(option) - 2) < 0:
+                self.value = option
+                self.redraw()
+                return
+
+
+class _Names(Suggester):
+    async def get_suggestion(self, value: str) -> str | None:
+        return next((name for name in completions(value) if name.startswith(value.upper())), None)
+
+
+class VariableDialog(Dialog[EnvEdit]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "submit", "ok", priority=True, id="dialog.submit"),
+        Binding("down", "app.focus_next", "next field", id="dialog.next_field"),
+        Binding("up", "app.focus_previous", "previous field", show=False, id="dialog.previous_field"),
+        Binding("tab", "complete", "complete", id="variable.complete"),
+    ]
+
+    def __init__(self, edit: EnvEdit | None, nodes: Collection[str], *, hidden: bool = False) -> None:
+        """`hidden` says that the variable has a secret value, which an empty field must not wipe out."""
+        super().__init__(f"Change {edit.name}" if edit else "Add a variable")
+        edit = edit or EnvEdit("", EnvAction.SET, "", YOU)
+        self._cluster_nodes, self._hidden = nodes, hidden
+        self._name_box = Input(edit.name, "such as NCCL_DEBUG", suggester=_Names(), id="name")
+        self._value = Input(edit.value, "hidden; type the new value" if hidden else "", password=hidden, id="value")
+        self._action = Choice(list(EnvAction), edit.action)
+        self._kind = Choice(_TEXT_KINDS, _TEXT_KINDS[edit.expand])
+        self._node_set = Input(edit.nodes or "", "all; or a node set, as in gpu[01-04]", id="node-set")
+        self._advice = TextView(id="advice")
+
+    def compose_body(self) -> ComposeResult:
+        yield field("Name", self._name_box)
+        yield field("Value", self._value)
+        yield Horizontal(Label("Action"), self._action, classes="field")
+        yield Horizontal(Label("Text"), self._kind, classes="field")
+        yield field("Nodes", self._node_set)
+        yield self._advice
+
+    def on_mount(self) -> None:
+        self.set_focus(self._value if self._name_box.value else self._name_box)
+        self._advise()
+
+    def on_input_changed(self) -> None:
+        self._value.password = self._hidden or is_secret(self._name_box.value)
+        self._advise()
+
+    def on_descendant_focus(self) -> None:
+        self._advise()
+
+    def action_complete(self) -> None:
+        typed = self._name_box.value.strip()
+        if self._name_box.has_focus and typed not in NAMES and (found := completions(typed)):
+            self._name_box.value = found[0]
+        self.focus_next()
+
+    def action_submit(self) -> None:
+        if self._name_box.has_focus and not self._value.value and self._action.value is not EnvAction.UNSET:
+            name, _, self._value.value = self._name_box.value.partition("=")
+            self._name_box.value = name
+            if not self._value.value:
+                self.set_focus(self._value)
+                return
+        try:
+            self.answer(self._edit())
+        except ClusterConsoleError as error:
+            self._advice.show(refusal_lines(error))
+
+    def _edit(self) -> EnvEdit:
+        name, action, nodes = self._name_box.value.strip(), EnvAction(self._action.value), self._node_set.value.strip()
+        value, expands = "" if action is EnvAction.UNSET else self._value.value, self._kind.value != _TEXT_KINDS[0]
+        edit = EnvEdit(name, action, value, YOU, expand=expands, nodes=nodes or None)
+        checked(edit)
+        if reason := why_dropped(edit):
+            raise InputError(f"{name} is {reason}.")
+        if not value and (
+            action in (EnvAction.PREPEND, EnvAction.APPEND) or (self._hidden and action is EnvAction.SET)
+        ):
+            raise InputError("Type a value, or leave with escape.")
+        if unknown := [node for node in (expand(nodes) if nodes else ()) if node not in self._cluster_nodes]:
+            raise InputError(f"There is no node {unknown[0]} in this cluster.")
+        return edit
+
+    def _advise(self) -> None:
+        name = self._name_box.value.strip().partition("=")[0]
+        offers = completions(name)[:4] if self._name_box.has_focus and name not in NAMES else []
+        line: Line = [(DESCRIPTIONS.get(name, ""), "dim")]
+        if offers:
+            line = joined(([(offer, "dim" if place else "accent")] for place, offer in enumerate(offers)), "  ")
+        elif meant := near_miss(name):
+            line = [
+                (f"{glyphs.WARN[0]} ", "label warn"),
+                (f"{name} is not a name that we know. Did you mean {meant}?", "warn"),
+            ]
+        self._advice.show([line])

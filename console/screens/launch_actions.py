@@ -1,0 +1,145 @@
+"""What the launch form does beyond editing: start the job, and move it to and from files."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.launch import jobfile, restated
+from clusterconsole.backends.launch.commandline import command_line
+from clusterconsole.backends.launch.defaults import new_spec
+from clusterconsole.backends.launch.describe import plan_summary
+from clusterconsole.backends.launch.preview import Preview
+from clusterconsole.console.dialogs.base import AskText
+from clusterconsole.console.dialogs.setting import CommandLineDialog
+from clusterconsole.console.launch_form import Draft
+from clusterconsole.console.screens.jobs import open_job
+from clusterconsole.widgets import units
+from clusterconsole.widgets.ink import Line, labelled
+from clusterconsole.widgets.preflight import finding_lines, target_rows
+
+if TYPE_CHECKING:
+    from clusterconsole.console.screens.launch import LaunchScreen
+
+# After a question has been open for this long, the nodes are checked again before the job starts.
+PREVIEW_LASTS_S = 20.0
+
+
+async def first_draft(screen: LaunchScreen) -> Draft:
+    selection = await screen.backend.call(lambda cluster: cluster.selection)
+    spec = await asyncio.to_thread(screen.console_app.first_spec or (lambda: new_spec(())))
+    return Draft(spec, selection, selection.hosts)
+
+
+async def launch(screen: LaunchScreen) -> None:
+    preview = await screen.check()
+    asked_at = time.monotonic()
+    while await _confirmed(screen, preview):
+        if preview.ready and time.monotonic() - asked_at < PREVIEW_LASTS_S:
+            break
+        agreed, overridden = preview, [finding.id for finding in preview.failures]
+        preview = await screen.check(ignoring=overridden)
+        if preview.ready and _holdings(preview) == _holdings(agreed):
+            break
+    else:
+        return
+    job = await screen.backend.call(lambda cluster: cluster.jobs.start(preview))
+    screen.forget_result()
+    await open_job(screen.console_app, job.id)
+
+
+async def _confirmed(screen: LaunchScreen, preview: Preview) -> bool:
+    blockers = [finding for finding in preview.failures if not finding.ignorable]
+    if not preview.plan or blockers:
+        raise ClusterConsoleError("\n".join(finding.text for finding in blockers or preview.failures))
+    findings = finding_lines([*preview.failures, *preview.warnings], advice=False)
+    lines: list[Line] = [*labelled(target_rows(preview.plan)), *([[], *findings] if findings else [])]
+    name = preview.spec.name or Path(preview.spec.command[0]).name
+    if preview.failures:
+        heading = f"Launch {name} despite {units.count(len(preview.failures), 'failure')} in preflight?"
+        return await screen.confirm(heading, lines, "Launch anyway")
+    return await screen.confirm(f"Launch {name}: {plan_summary(preview.plan)}?", lines, "Launch", danger=False)
+
+
+def _holdings(preview: Preview) -> object:
+    return preview.plan and [(node.node, node.holds, len(node.ranks)) for node in preview.plan.nodes]
+
+
+async def save(screen: LaunchScreen) -> None:
+    assert screen.draft
+    draft, name = screen.draft, re.sub(r"[^\w.-]+", "-", screen.draft.spec.name or "job")
+    lines = [[("A job file on this machine, for here and for `launch --job`.", "dim")]]
+    if not (answer := await screen.ask(AskText("Save the job as", lines, value=screen.job_file or f"{name}.yaml"))):
+        return
+    path = Path(os.path.expanduser(answer.strip())).absolute()
+    warning = [[f"{path} exists. All that is in it will be lost, comments too."]]
+    if path.exists() and not await screen.confirm("Replace the file?", warning, "Replace"):
+        return
+    notes = await asyncio.to_thread(jobfile.save, path, draft.spec, draft.selection)
+    screen.job_file = answer
+    screen.notify("\n".join([f"Saved {path}", *notes]), severity="warning" if notes else "information")
+
+
+async def load(screen: LaunchScreen) -> None:
+    dialog = AskText("Load a job file", value=screen.job_file or "", placeholder="a path on this machine")
+    if (answer := await screen.ask(dialog)) and (draft := screen.draft):
+        screen.job_file = answer
+        screen.edit(await asyncio.to_thread(lambda: draft.loaded(jobfile.load(os.path.expanduser(answer.strip())))))
+        screen.notify(f"Loaded {answer}")
+
+
+async def copy_command_line(screen: LaunchScreen) -> None:
+    assert screen.draft
+    draft, transport = screen.draft, await screen.backend.call(lambda cluster: cluster.pool.options)
+    text = await asyncio.to_thread(command_line, draft.spec, draft.selection, transport)
+    screen.app.copy_to_clipboard(text)
+    await screen.ask(CommandLineDialog(text, restated.own_edits(draft.spec)[1]))
+
+
+async def open_editor(screen: LaunchScreen) -> None:
+    """Secrets stay out of the file, and are put back afterwards."""
+    assert screen.draft
+    draft, secrets = screen.draft, restated.own_edits(screen.draft.spec)[1]
+    withheld = tuple(edit for edit in draft.spec.env if edit.name in secrets and not edit.ambient)
+    spec = replace(draft.spec, env=tuple(edit for edit in draft.spec.env if edit not in withheld))
+    # A job file's paths count from its own folder, so it lies where the user's own would.
+    folder = os.getcwd() if os.access(".", os.W_OK) else None
+    descriptor, name = tempfile.mkstemp(".yaml", ".clusterconsole-job-", folder)
+    os.close(descriptor)
+    path = Path(name)
+    try:
+        await asyncio.to_thread(jobfile.save, path, spec, draft.selection)
+        before = path.read_bytes()
+        while _edited(screen, path) != before:
+            try:
+                edited = await asyncio.to_thread(lambda: draft.loaded(jobfile.load(path)))
+            except ClusterConsoleError as error:
+                lines = [[line.replace(f"{path}, ", "")] for line in str(error).splitlines()]
+                if await screen.confirm("The job cannot be read. Edit it again?", lines, "Edit", danger=False):
+                    continue
+            else:
+                screen.edit(edited.as_yours(str(path), withheld))
+            return
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _edited(screen: LaunchScreen, path: Path) -> bytes:
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+    # An exception inside the block would leave the console suspended. As for git, the variable is shell text.
+    with screen.app.suspend():
+        code = subprocess.call(["/bin/sh", "-c", f"{editor} {shlex.quote(str(path))}"])
+    if code:
+        raise ClusterConsoleError(
+            f"{editor} ended with code {code}", "The form is as it was. $EDITOR names the editor."
+        )
+    return path.read_bytes()

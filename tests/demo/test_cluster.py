@@ -1,0 +1,87 @@
+"""The simulated cluster: what its nodes answer, and that it leaves nothing behind."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from clusterconsole.backends.demo.cluster import DemoCluster
+from clusterconsole.backends.demo.faults import Fault
+from tests.support.demo import ENDLESS_JOB
+from tests.support.waiting import is_alive, wait_until
+
+HOLD_A_JOB = f"""
+import asyncio, pathlib, sys
+from clusterconsole.backends.demo.cluster import DemoCluster
+
+async def main(demo):
+    async with demo.cluster(num_gpus=1) as cluster:
+        job = await cluster.jobs.start(await cluster.jobs.preview(demo.job(*{ENDLESS_JOB})))
+        while not (pid := (await cluster.jobs.status(job.id)).parts[0].ranks[0].pid):
+            await asyncio.sleep(0.05)
+        print(pid, flush=True)
+        sys.stdin.read()
+
+with DemoCluster(1, pathlib.Path(sys.argv[1]), faults=False) as demo:
+    asyncio.run(main(demo))
+"""
+
+
+async def test_the_real_checks_find_the_opening_faults_and_nothing_else(make_demo):
+    demo = make_demo(8, faults=True)
+    async with demo.cluster() as cluster:
+        healths = await cluster.health.survey(demo.names)
+    found = {
+        (name, check.id, str(check.status))
+        for name, health in healths.items()
+        for check in health.checks
+        if check.status not in ("pass", "skipped")
+    }
+    assert found == {("gpu03", "hw_ib", "fail"), ("gpu07", "pcie_width", "warn"), ("gpu08", "drift_driver", "warn")}
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"), [(Fault.GPU_LOST, "gpu_xid"), (Fault.GPU_ECC, "gpu_ecc"), (Fault.IB_DOWN, "hw_ib")]
+)
+async def test_a_planted_fault_fails_its_check(make_demo, fault, check):
+    demo = make_demo(1)
+    demo.plant("gpu01", fault, 2)
+    async with demo.cluster() as cluster:
+        health = (await cluster.health.survey(demo.names))["gpu01"]
+    assert check in [failed.id for failed in health.failed]
+
+
+async def test_a_command_on_a_simulated_node_never_reaches_this_machine(make_demo, tmp_path):
+    demo = make_demo(1)
+    async with demo.cluster() as cluster:
+        commands = ("hostname", f"touch {tmp_path}/a", f"echo x > {tmp_path}/a")
+        name, touch, redirection = [(await cluster.shell.run(command, demo.names))["gpu01"] for command in commands]
+    assert (name.stdout, touch.exit_code, redirection.exit_code) == (b"gpu01\n", 127, 2)
+    assert not (tmp_path / "a").exists()
+
+
+def test_the_users_home_and_variables_are_set_aside_and_come_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "mine")
+    before = dict(os.environ), Path.cwd()
+    with DemoCluster(1, tmp_path) as demo:
+        assert Path.home() == Path.cwd() == demo.layout.home
+        assert not {"HF_TOKEN", "XDG_STATE_HOME"} & os.environ.keys()
+    assert (dict(os.environ), Path.cwd()) == before
+    assert not list(tmp_path.iterdir())
+
+
+def test_killing_the_console_ends_the_demos_jobs_and_removes_its_folder(tmp_path):
+    argv = [sys.executable, "-c", HOLD_A_JOB, tmp_path]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as console:
+        rank = int(console.stdout.readline())
+        assert is_alive(rank)
+        console.kill()
+    wait_until(lambda: not is_alive(rank) and not list(tmp_path.iterdir()), "the keeper to clean up")
+
+
+def test_without_a_terminal_the_demo_says_so(cli):
+    result = cli("demo")
+    assert result.returncode == 2
+    assert "needs a terminal" in result.stderr
