@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.hosts.filters import without_slots
-from clusterconsole.backends.hosts.host import Exclusion, Host
+from clusterconsole.backends.hosts.host import MAX_NODES, Exclusion, Host
 from clusterconsole.backends.hosts.hostfile import looks_like_a_port
 from clusterconsole.backends.hosts.names import HostIndex, parse_address, parse_slots, quoted, with_port
 from clusterconsole.backends.hosts.nodeset import expand, fold
@@ -33,7 +33,12 @@ def parse_duration(text: str) -> float:
 
 def parse_targets(text: str) -> list[tuple[list[str], tuple[int, ...]]]:
     """Read `NODES[:GPUS]`, several joined by `@` as in a filter. Gives the names and GPUs of each."""
-    return [_parse_target(term) for term in text.split("@")]
+    targets, count = [], 0
+    for names, gpus in map(_parse_target, text.split("@")):
+        targets.append((names, gpus))
+        if (count := count + len(names) * max(1, len(gpus))) > MAX_NODES:
+            raise InputError(f"{quoted(text)} goes over the limit of {MAX_NODES:,} nodes and GPUs")
+    return targets
 
 
 def _parse_target(term: str) -> tuple[list[str], tuple[int, ...]]:

@@ -65,6 +65,8 @@ class _FilterReader:
                 self._by_spelling[spelling].append(host)
                 if host.user:
                     self._by_spelling[f"{host.user}@{spelling}"].append(host)
+        # Beside `a:2201`, the name `a` means the entry without a port.
+        self._by_spelling.update((host.name, [host]) for host in hosts)
         self._users = {host.user for host in hosts}
 
     def read(self, filters: Iterable[str], flag: str) -> _Named:

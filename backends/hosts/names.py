@@ -109,8 +109,10 @@ class HostIndex:
             for host in self._by_label.get(_first_label(wanted), ())
             if _same_host(wanted, canonical(host.host)) and port in (None, host.port or self._default_port)
         ]
-        named = self._by_name.get(name)
-        return [*found, named] if named and named not in found else found
+        if not (named := self._by_name.get(name)):
+            return found
+        # Beside `a:2201`, the name `a` means the entry without a port.
+        return [named, *(host for host in found if host.port == named.port and host is not named)]
 
 
 def spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, list[str]]:

@@ -18,10 +18,12 @@ from clusterconsole.backends.hosts.names import MAX_ENTRY_LENGTH, quoted
 _ADVICE = "Write a node set such as gpu[01-16,20],login1 or gpu[01-16]!gpu07."
 # Overlapping terms may name more nodes than are left at the end, but the work has a bound too.
 _MAX_MENTIONS = 4 * MAX_NODES
+# Room for every allowed node, each written out.
+_MAX_TEXT_LENGTH = 32 * MAX_NODES
 # ClusterShell's folding over several numbers takes cubic time.
 _MAX_GROUPS_FOLDED_TOGETHER = 32
 
-_TERM = re.compile(r"(?:[^\s,!&^\[\]]|\[[^\[\]]*\])+")
+_TERM = re.compile(r"(?:[^\s,!&^\[\]]+|\[[^\[\]]*\])+")
 _OPERATOR = re.compile(r"\s*([,!&^])\s*|\s+")
 # Brackets that hold a colon are those of an IPv6 address.
 _BRACKETS = re.compile(r"\[([^\[\]:]*)\]")
@@ -31,6 +33,8 @@ _LAST_NUMBER = re.compile(r"([\w.-]*[A-Za-z_.-])([0-9]{1,18})([A-Za-z_.-]*)", re
 
 def expand(text: str) -> list[str]:
     """The names in the order written, each once. Operators apply from left to right; white space is a comma."""
+    if len(text) > _MAX_TEXT_LENGTH:
+        raise InputError(f"{quoted(text)} is too long for a name or a node set")
     names: dict[str, None] = {}
     mentions = 0
     for operator, term in _terms(text.strip()):
@@ -101,6 +105,8 @@ def _expand_term(term: str) -> Iterable[str]:
         raise InputError(f"{quoted(term)} is too long for a node's name")
     if not all(literals[1:-1]):
         raise InputError(f"{quoted(term)} has two ranges with nothing between them", _ADVICE)
+    if term.count(",") >= MAX_NODES:
+        raise too_many_nodes(term)
     ranges = [[_range(part, term) for part in piece.split(",")] for piece in pieces[1::2]]
     if math.prod(sum(len(numbers) for numbers, _ in parts) for parts in ranges) > MAX_NODES:
         raise too_many_nodes(term)
