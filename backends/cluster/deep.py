@@ -104,9 +104,12 @@ class DeepChecks:
         results: dict[str, CheckResult] = {}
         recipes: dict[Claim, Recipe] = {}
         for claim in claims:
-            minimums = self._cluster.health.profile_for(claim.name).deep
+            profile = self._cluster.health.profile_for(claim.name)
+            if check in profile.skip:
+                results[claim.name] = CheckResult(check, CheckStatus.SKIPPED, "the profile skips it")
+                continue
             try:
-                recipes[claim] = RECIPES[check](Subject(claim.facts, claim.site, minimums, _nccl_settings()))
+                recipes[claim] = RECIPES[check](Subject(claim.facts, claim.site, profile.deep, _nccl_settings()))
             except NotMeasured as unmeasured:
                 result = unmeasured.result(check)
                 results[claim.name] = _not_run(check, claim.lost) if claim.lost and result.missing_program else result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import getpass
+import math
 import os
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -22,6 +23,7 @@ from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.paths import state_dir
 from clusterconsole.backends.plaintext import one_line
 from clusterconsole.backends.store import Event, History, Tally
+from clusterconsole.backends.transport.slurm import Drain, drain_reasons
 
 if TYPE_CHECKING:
     from clusterconsole.backends.cluster.facade import Cluster
@@ -47,6 +49,11 @@ class Triage:
         """Those in force, under the names that this cluster has for its nodes."""
         return respelt(await asyncio.to_thread(self.file.read), self._index)
 
+    async def slurm_drains(self) -> list[Drain]:
+        """Those of this cluster's nodes, or all of them if it has none. They are only shown: Slurm enforces them."""
+        drains = (await drain_reasons()).values()
+        return [drain for drain in drains if not self._cluster.names or self._index.find(drain.node)]
+
     async def exclude(
         self,
         names: Iterable[str],
@@ -59,7 +66,9 @@ class Triage:
         """A person's exclusion replaces an earlier one of the same node or GPU. An automatic one replaces nothing."""
         names = list(dict.fromkeys(names))
         uuids = await self._gpu_uuids(names, gpus) if gpus else {}
-        model = Exclusion("", _reason(reason), _user(), time.time(), expires_at, automatic=automatic)
+        model = Exclusion(
+            "", _reason(reason), _user(), time.time(), expires_at and math.ceil(expires_at), automatic=automatic
+        )
         return await self._add(
             [
                 dataclasses.replace(model, node=name, gpu_index=index, gpu_uuid=uuids.get((name, index)))

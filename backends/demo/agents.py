@@ -11,9 +11,11 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from clusterconsole.backends.agent.deep.bench import Bench
 from clusterconsole.backends.agent.serve import Agent
 from clusterconsole.backends.agent.system import System
 from clusterconsole.backends.agent.wire import MARKER, WireError
+from clusterconsole.backends.demo.bench import SimulatedBench
 from clusterconsole.backends.demo.hardware import Hardware
 from clusterconsole.backends.demo.layout import DemoNode
 from clusterconsole.backends.demo.system import SimulatedSystem
@@ -27,6 +29,7 @@ class SharedAgent:
     def __init__(self, hardware: Hardware, send: Send, hang_up: Callable[[], object]) -> None:
         self.agent = Agent(send, _node_environment(hardware))
         self.agent.provide(System, SimulatedSystem(self.agent, hardware))
+        self.agent.provide(Bench, SimulatedBench(self.agent, hardware))
         self._hang_up = hang_up
         send(MARKER)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import time
@@ -109,7 +108,7 @@ def format_exclusions(exclusions: Iterable[Exclusion]) -> str:
             entry.reason,
             entry.by,
             utc_time(entry.at) if entry.at else None,
-            None if entry.expires_at is None else utc_time(math.ceil(entry.expires_at)),
+            None if entry.expires_at is None else utc_time(entry.expires_at),
             entry.automatic or None,
         )
         entries.append({key: value for key, value in zip(_KEYS, values, strict=True) if value is not None})

@@ -56,6 +56,11 @@ async def act_on_results(
 ) -> Outcome:
     """What cannot be done is reported here, so that the results are printed all the same."""
     outcome = Outcome()
+    drained: dict[str, list[str]] = {}
+    for drain in await cluster.triage.slurm_drains():
+        drained.setdefault(f"{drain.state} by {drain.user}: {drain.reason}", []).append(drain.node)
+    for text, names in drained.items():
+        note(f"In Slurm, {fold(names)}: {text}")
     if exclude_failed or on_fail:
         try:
             await _handle_failures(cluster, healths, exclude_failed, on_fail, outcome)

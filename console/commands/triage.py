@@ -26,6 +26,7 @@ from clusterconsole.console.output import note, show, show_json, show_table
 if TYPE_CHECKING:
     from clusterconsole.backends.cluster.facade import Cluster
     from clusterconsole.backends.hosts.host import Exclusion, Selection
+    from clusterconsole.backends.transport.slurm import Drain
 
 REPEAT_FAILURES = 2
 
@@ -91,20 +92,27 @@ def include_command(targets: tuple[str, ...], nodes: NodeOptions, as_json: bool)
 @node_options
 @json_option
 def exclusions_command(nodes: NodeOptions, as_json: bool) -> int:
-    """List the exclusions that are in force. With -H or -w, only those of these nodes."""
+    """List the exclusions that are in force. With -H or -w, only those of these nodes.
+
+    Where there is Slurm, the nodes that it has drained are listed too.
+    """
     index = HostIndex(nodes.selection().hosts, nodes.ssh_port) if _names_nodes(nodes) else None
 
-    async def work() -> list[Exclusion]:
+    async def work() -> tuple[list[Exclusion], list[Drain]]:
         async with _offline(nodes) as cluster:
-            found = await cluster.triage.exclusions()
+            found, drains = await cluster.triage.exclusions(), await cluster.triage.slurm_drains()
             if cluster.triage.file.is_missing:
                 note(f"{cluster.triage.file.path} does not exist yet.", "warn")
-            return [entry for entry in found if not index or index.find(entry.node)]
+        return (
+            [entry for entry in found if not index or index.find(entry.node)],
+            [drain for drain in drains if not index or index.find(drain.node)],
+        )
 
-    exclusions = asyncio.run(work())
+    exclusions, drains = asyncio.run(work())
     if as_json:
-        _show_json(exclusions)
-    elif not exclusions:
+        show_json({"exclusions": _as_json(exclusions), "slurm_drains": _as_json(drains)})
+        return 0
+    if not exclusions:
         note("Nothing is excluded.")
     else:
         rows = [
@@ -119,6 +127,9 @@ def exclusions_command(nodes: NodeOptions, as_json: bool) -> int:
             for entry in exclusions
         ]
         show_table(("NODE", "GPU", "BY", "SINCE", "EXPIRES", "REASON"), rows)
+    if drains:
+        show("\nIn Slurm:" if exclusions else "In Slurm:")
+        show_table(("NODE", "STATE", "BY", "SINCE", "REASON"), [dataclasses.astuple(drain) for drain in drains])
     return 0
 
 
@@ -243,8 +254,8 @@ def _show_changes(line: str, exclusions: Sequence[Exclusion], as_json: bool) -> 
     for target, text in summarised(exclusions):
         note(line.format(target, text))
     if as_json:
-        _show_json(exclusions)
+        show_json({"exclusions": _as_json(exclusions)})
 
 
-def _show_json(exclusions: Sequence[Exclusion]) -> None:
-    show_json({"exclusions": [dataclasses.asdict(entry) for entry in exclusions]})
+def _as_json(entries: Sequence[Exclusion | Drain]) -> list[dict[str, object]]:
+    return [dataclasses.asdict(entry) for entry in entries]
