@@ -15,13 +15,13 @@ from clusterconsole.backends.plaintext import one_line
 FORMAT = 1
 MAX_EVENTS_A_NODE = 1000
 MAX_TEXT_LENGTH = 1000
-# The kinds of event that count against a node. Being unreachable does not: the fault may be at our end.
-FAILURES = ("fail", "blamed")
 
+# A check that fails this soon after a job blamed the node has found that same fault.
+_SAME_FAULT_S = 3600.0
 _BUSY_TIMEOUT_S = 15.0
 _SCHEMA = (
     "CREATE TABLE events (id INTEGER PRIMARY KEY, node TEXT NOT NULL, at REAL NOT NULL, kind TEXT NOT NULL,"
-    " text TEXT NOT NULL, key TEXT, UNIQUE (node, key))",
+    " text TEXT NOT NULL, key TEXT, new_failure INTEGER NOT NULL, UNIQUE (node, key))",
     "CREATE INDEX events_by_node ON events (node, at)",
     "CREATE TABLE problems (node TEXT NOT NULL, id TEXT NOT NULL, kind TEXT NOT NULL, PRIMARY KEY (node, id))",
     f"PRAGMA user_version = {FORMAT}",
@@ -68,12 +68,13 @@ class History:
 
     def add(self, events: Sequence[Event]) -> None:
         with self._open(writing=True) as database:
-            _insert(database, events)
+            _insert(database, events, {event.node for event in events if _is_failing(database, event.node)})
 
     def observe(self, sightings: Iterable[Sighting]) -> None:
         """Only changes become events, so a fault that is seen every minute counts once."""
         with self._open(writing=True) as database:
             events: list[Event] = []
+            failing = set()
             for node, at, problems, well, others in sightings:
                 known = dict(database.execute("SELECT id, kind FROM problems WHERE node = ?", (node,)))
                 for problem, (kind, text) in problems.items():
@@ -83,8 +84,10 @@ class History:
                 for problem in sorted(known.keys() & well.keys()):
                     database.execute("DELETE FROM problems WHERE node = ? AND id = ?", (node, problem))
                     events.append(Event(node, at, "cleared", well[problem]))
+                if any(kind == "fail" and problem not in well for problem, kind in known.items()):
+                    failing.add(node)
                 events += others
-            _insert(database, events)
+            _insert(database, events, failing)
 
     def nodes(self) -> list[str]:
         with self._open() as database:
@@ -98,15 +101,15 @@ class History:
         return [Event(node, at, kind, text) for at, _, node, kind, text in sorted(rows, reverse=True)[:limit]]
 
     def tallies(self, since: float) -> list[Tally]:
-        """The nodes with the most failures come first. Checks that failed together are one failure."""
+        """The nodes with the most failures come first. An outage is none, as the fault may be at our end."""
         # With one MAX in a query, SQLite takes the bare columns from that row.
         query = (
-            "SELECT node, COUNT(DISTINCT CASE WHEN kind IN (?, ?) THEN at END), SUM(kind = 'excluded'),"
-            " SUM(kind = 'unreachable'), MAX(at), kind, text FROM events"
-            " WHERE at >= ? AND kind IN (?, ?, 'excluded', 'unreachable') GROUP BY node ORDER BY 2 DESC, 3 DESC, 1"
+            "SELECT node, SUM(new_failure), SUM(kind = 'excluded'), SUM(kind = 'unreachable'), MAX(at), kind, text"
+            " FROM events WHERE at >= ? AND kind IN ('fail', 'blamed', 'excluded', 'unreachable')"
+            " GROUP BY node ORDER BY 2 DESC, 3 DESC, 1"
         )
         with self._open() as database:
-            rows = database.execute(query, (*FAILURES, since, *FAILURES)).fetchall()
+            rows = database.execute(query, (since,)).fetchall()
         return [Tally(node, failed, out, down, Event(node, *last)) for node, failed, out, down, *last in rows]
 
     @contextlib.contextmanager
@@ -132,11 +135,26 @@ class History:
             raise ClusterConsoleError(f"the history in {self.path} is damaged: {error}", advice) from error
 
 
-def _insert(database: sqlite3.Connection, events: Sequence[Event]) -> None:
-    database.executemany(
-        "INSERT OR IGNORE INTO events (node, at, kind, text, key) VALUES (?, ?, ?, ?, ?)",
-        [(event.node, event.at, event.kind, one_line(event.text)[:MAX_TEXT_LENGTH], event.key) for event in events],
-    )
+def _is_failing(database: sqlite3.Connection, node: str) -> bool:
+    return bool(database.execute("SELECT 1 FROM problems WHERE node = ? AND kind = 'fail'", (node,)).fetchone())
+
+
+def _was_just_blamed(database: sqlite3.Connection, event: Event) -> bool:
+    query = "SELECT kind FROM events WHERE node = ? AND at > ? AND kind IN ('blamed', 'cleared') ORDER BY at DESC"
+    return database.execute(query, (event.node, event.at - _SAME_FAULT_S)).fetchone() == ("blamed",)
+
+
+def _insert(database: sqlite3.Connection, events: Sequence[Event], failing: set[str]) -> None:
+    """One fault trips several checks and a job, so nothing counts anew against the nodes that are `failing`."""
+    for event in events:
+        is_failure = event.kind == "blamed" or (event.kind == "fail" and not _was_just_blamed(database, event))
+        text = one_line(event.text)[:MAX_TEXT_LENGTH]
+        database.execute(
+            "INSERT OR IGNORE INTO events (node, at, kind, text, key, new_failure) VALUES (?, ?, ?, ?, ?, ?)",
+            (event.node, event.at, event.kind, text, event.key, is_failure and event.node not in failing),
+        )
+        if is_failure:
+            failing.add(event.node)
     database.executemany(
         "DELETE FROM events WHERE id IN"
         " (SELECT id FROM events WHERE node = ? ORDER BY at DESC, id DESC LIMIT -1 OFFSET ?)",
