@@ -1,5 +1,7 @@
 """Which rank of a failed job is at fault."""
 
+# ruff: noqa: E501 (a table of logs reads best at one case a line)
+
 import json
 
 import pytest
@@ -36,7 +38,7 @@ def dump_signal(enqueued):
 
 
 def mismatch(rank, mine, other, theirs):
-    said = f"Rank {rank} is running collective:\nPrint(OpType={mine}, Options(a (b))),\nbut Rank {other} is running collective:\nPrint(OpType={theirs}, Options(a (b)))."  # noqa: E501
+    said = f"Rank {rank} is running collective:\nPrint(OpType={mine}, Options(a (b))),\nbut Rank {other} is running collective:\nPrint(OpType={theirs}, Options(a (b)))."
     return Rank(traceback(f"RuntimeError: Detected mismatch between collectives on ranks. {said}"))
 
 

@@ -1,5 +1,7 @@
 """What ended one rank, from its output and exit alone. The logs are made up, in the forms that real programs print."""
 
+# ruff: noqa: E501 (a table of logs reads best at one case a line)
+
 import re
 
 import pytest

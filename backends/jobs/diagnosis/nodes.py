@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from clusterconsole.backends.facts import KernelEvent
 from clusterconsole.backends.health.result import CheckResult
+from clusterconsole.backends.health.xids import is_fatal, meaning
 from clusterconsole.backends.jobs.diagnosis.reading import SIGKILL, fatal_signal
-from clusterconsole.backends.jobs.diagnosis.scene import Conclusion, Scene, Witness, earliest, testimony, who
+from clusterconsole.backends.jobs.diagnosis.scene import Conclusion, Scene, Witness, in_order, sole_rank, testimony, who
 from clusterconsole.backends.jobs.diagnosis.signatures import Blame, Role, Signature
 from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Confidence
 
@@ -17,33 +19,36 @@ from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Confidenc
 LOOK_BACK_S = 35 * 60.0
 # The kernel log's clock drifts from the wall clock.
 SLACK_S = 5.0
-OOM_LOOK_BACK_S = 30.0
+# A kernel event this soon before a rank fails is why it failed.
+COINCIDENCE_S = 30.0
 
 # Errors that a broken GPU also gives.
 _GPU_SYMPTOMS = ("illegal-memory-access", "segfault", "nan-loss", "gpu-busy", "invalid-device-ordinal", "rank-stalled")
 _GPU_WORDS = re.compile(r"cuda|cublas|cudnn|nccl|nvml|\bhip\b|\bgpu", re.IGNORECASE)
 # The checks whose failure bears on a cause that a healthy node can also have.
 _CHECKS_OF = {
-    "disk-full": "disk|fs_|mount",
-    "shm-exhausted": "shm",
-    "stale-file-handle": "fs_|mount",
+    "disk-full": "disk_space",
+    "shm-exhausted": "dev_shm",
+    "stale-file-handle": "fs_mounts",
     "memlock-limit": "memlock",
-    "host-oom": "mem$|physmem",
+    "host-oom": "hw_physmem",
+    "rank-stalled": ".",
 }
-_IB_CHECK = r"(^|_)ib(_|$)|eth"
+_GPU_CHECK = "gpu_(?!processes)|nvlink|nvsmi|fabric_manager"
+_IB_CHECK = "hw_ib|hw_eth|ib_"
 
 
 def corroborate(scene: Scene, conclusion: Conclusion) -> Conclusion:
     if conclusion.cause == "node-lost":
         return conclusion
-    for step in (_with_gpu_fault, _with_oom_kill, _with_fabric, _with_health):
+    for step in (_with_gpu_fault, _with_oom_kill, _with_fabric, _with_health, _with_intruders):
         conclusion = step(scene, conclusion)
     return conclusion
 
 
 def _events(scene: Scene, node: str, kinds: tuple[str, ...], since: float) -> Iterator[tuple[float, KernelEvent]]:
     """Those between `since` and the job's end, with their times by our clock."""
-    facts = health.facts if (health := scene.healths.get(node)) else None
+    facts = scene.facts(node)
     start, end = max(since, scene.job.started_at - SLACK_S), (scene.job.ended_at or scene.now) + SLACK_S
     for event in (facts and facts.kernel_events) or ():
         if event.kind in kinds and event.at is not None:
@@ -72,15 +77,23 @@ def _same_device(one: str, other: str) -> bool:
     return all(a == b for a, b in zip(reversed(first), reversed(second), strict=False))
 
 
-def _gpu_faults(scene: Scene) -> list[tuple[float, str, KernelEvent, list[Witness]]]:
-    """The hardware faults of GPUs that the job used, oldest first, each with the ranks on that GPU."""
+class _GpuFault(NamedTuple):
+    at: float
+    node: str
+    event: KernelEvent
+    # The ranks on that GPU; all of the node's where that is not known.
+    users: list[Witness]
+
+
+def _gpu_faults(scene: Scene) -> list[_GpuFault]:
+    """The hardware faults of GPUs that the job used, oldest first."""
     by_node: dict[str, list[Witness]] = {}
     for witness in scene.witnesses:
         by_node.setdefault(witness.node, []).append(witness)
     since, faults = _since(scene), []
     for node, here in by_node.items():
         for at, event in _events(scene, node, ("xid", "sxid"), since):
-            if not is_fatal(event):
+            if not is_fatal(event) and not _named(scene, event):
                 continue
             placed = event.kind == "xid" and event.pci_address and all(each.status.gpu_pci_address for each in here)
             users = [
@@ -88,49 +101,41 @@ def _gpu_faults(scene: Scene) -> list[tuple[float, str, KernelEvent, list[Witnes
                 for each in here
                 if not placed or _same_device(event.pci_address or "", each.status.gpu_pci_address or "")
             ]
-            faults += [(at, node, event, users)] if users else []
-    return sorted(faults, key=lambda fault: fault[0])
+            faults += [_GpuFault(at, node, event, users)] if users else []
+    return sorted(faults, key=lambda fault: fault.at)
 
 
-def is_fatal(event: KernelEvent) -> bool:
-    return event.code in (48, 74, 79, 94, 95, 119, 120)
+def _named(scene: Scene, event: KernelEvent) -> Signature | None:
+    signature = scene.signatures.match(event.text)
+    return signature if signature and signature.cause_class is CauseClass.HARDWARE else None
 
 
 def _with_gpu_fault(scene: Scene, conclusion: Conclusion) -> Conclusion:
     if not (faults := _gpu_faults(scene)):
         return conclusion
-    unspecified = scene.signatures["gpu-fault-unspecified"]
-
-    def named(event: KernelEvent) -> Signature:
-        signature = scene.signatures.match(event.text)
-        return signature if signature and signature.cause_class is CauseClass.HARDWARE else unspecified
-
+    node = conclusion.node if any(fault.node == conclusion.node for fault in faults) else faults[0].node
     # One fault logs several codes, and the first need not be the one that says most.
-    node = conclusion.node if any(fault[1] == conclusion.node for fault in faults) else faults[0][1]
-    _, _, event, users = min(
-        (each for each in faults if each[1] == node), key=lambda each: named(each[2]) is unspecified
-    )
-    line = f"kernel log of {node}: {event.text}"
-    if not _is_weak(conclusion):
+    fault = min((each for each in faults if each.node == node), key=lambda each: _named(scene, each.event) is None)
+    line = f"kernel log of {fault.node}: {fault.event.text}"
+    if conclusion.signature and conclusion.signature.blame is Blame.ALWAYS and conclusion.node:
+        condemned = (conclusion.node, fault.node)
+        return dataclasses.replace(conclusion, evidence=(*conclusion.evidence, line), condemned=condemned)
+    suspects = [each for each in fault.users if each.rank == conclusion.rank]
+    coincides = any(-SLACK_S < each.failed_at - fault.at < COINCIDENCE_S for each in suspects)
+    if not coincides and not _is_weak(conclusion):
         return dataclasses.replace(conclusion, warnings=(*conclusion.warnings, line))
-    signature = named(event)
-    if conclusion.signature and conclusion.signature.blame is Blame.ALWAYS and conclusion.node == node:
-        return dataclasses.replace(conclusion, evidence=(*conclusion.evidence, line), condemned=(node,))
-    suspects = [each for each in users if each.rank == conclusion.rank] or users
-    witness = earliest(suspects)
-    assert witness
-    said = testimony(witness)[:1] if witness.finding else conclusion.evidence[:1]
-    single = len(suspects) == 1
+    culprits = in_order(suspects or fault.users)
+    signature = _named(scene, fault.event) or scene.signatures["gpu-fault-unspecified"]
     return Conclusion(
-        f"{who([witness]) if single else node} {signature.title}.",
+        f"{who(culprits) if len(culprits) == 1 else fault.node} {signature.title}.",
         signature,
-        Confidence.HIGH if conclusion.node == node or witness.exit_code else Confidence.PROBABLE,
-        (witness,),
-        witness.rank if single else None,
-        node,
-        (line, *said),
-        "Exclude the node, and have its GPU reset or serviced." if signature is unspecified else None,
-        condemned=(node,),
+        Confidence.HIGH if suspects or culprits[0].exit_code else Confidence.PROBABLE,
+        culprits,
+        sole_rank(culprits),
+        fault.node,
+        (line, *(testimony(culprits[0]) if culprits[0].finding else conclusion.evidence)[:1]),
+        None if _named(scene, fault.event) else meaning(fault.event).advice,
+        condemned=(fault.node,),
     )
 
 
@@ -140,7 +145,7 @@ def _with_oom_kill(scene: Scene, conclusion: Conclusion) -> Conclusion:
     if witness is None or not (conclusion.cause == "host-oom" or (conclusion.cause is None and witness.exit_code)):
         return conclusion
     pids = {witness.status.pid, *(process.pid for process in witness.report.processes)}
-    events = [event for _, event in _events(scene, witness.node, ("oom",), witness.failed_at - OOM_LOOK_BACK_S)]
+    events = [event for _, event in _events(scene, witness.node, ("oom",), witness.failed_at - COINCIDENCE_S)]
     # The kernel's pids are not a container's, so another pid is evidence too where the rank is known to be killed.
     ours = [event for event in events if event.pid in pids] or (events if conclusion.cause else [])
     if ours:
@@ -164,7 +169,7 @@ def _with_oom_kill(scene: Scene, conclusion: Conclusion) -> Conclusion:
 
 def _failed_checks(scene: Scene, node: str, pattern: str) -> list[CheckResult]:
     health = scene.healths.get(node)
-    return [check for check in (health.failed if health else ()) if re.search(pattern, check.id)]
+    return [check for check in (health.failed if health else ()) if re.match(pattern, check.id)]
 
 
 def _with_fabric(scene: Scene, conclusion: Conclusion) -> Conclusion:
@@ -184,7 +189,7 @@ def _with_fabric(scene: Scene, conclusion: Conclusion) -> Conclusion:
         elif events := list(_events(scene, node, ("link",), since)):
             evidence.append(f"kernel log of {node}: {events[0][1].text}")
     for node in filter(None, [conclusion.node, *peers[:1]]):
-        facts = health.facts if (health := scene.healths.get(node)) else None
+        facts = scene.facts(node)
         for port in [port for port in (facts.ib if facts else ()) if port.errors][:1]:
             counts = ", ".join(f"{name} {count}" for name, count in (port.errors or {}).items())
             evidence.append(f"{node} {port.name} has counted errors since it started: {counts}")
@@ -199,16 +204,15 @@ def _with_fabric(scene: Scene, conclusion: Conclusion) -> Conclusion:
 
 
 def _with_health(scene: Scene, conclusion: Conclusion) -> Conclusion:
-    """A failed check condemns a node only where it could explain the failure."""
-    signature = conclusion.signature
-    pattern = _CHECKS_OF.get(conclusion.cause or "")
-    if pattern is None and (_is_weak(conclusion) or (signature and signature.blame is not Blame.NEVER)):
-        pattern = "" if conclusion.cause == "rank-stalled" else "gpu|nvlink|nvswitch|fabric|nvsmi"
-    nodes = [conclusion.node] if conclusion.node else [] if conclusion.culprits else scene.job.nodes
-    bearing: Callable[[str], list[CheckResult]] = lambda node: _failed_checks(scene, node, pattern or "")  # noqa: E731
-    sick = {node: found[0] for node in nodes if pattern is not None and (found := bearing(node))}
-    if len(sick) == len(scene.job.nodes) > 1 or not sick or conclusion.condemned:
+    """A failed check condemns a node only where it could explain the failure, and where other nodes pass it."""
+    pattern = _CHECKS_OF.get(conclusion.cause or "") or (_GPU_CHECK if _is_weak(conclusion) else None)
+    if pattern is None or conclusion.condemned:
         return conclusion
+    sick = {node: found[0] for node in scene.job.nodes if (found := _failed_checks(scene, node, pattern))}
+    if len(sick) == len(scene.job.nodes) > 1:
+        return conclusion
+    if conclusion.node or conclusion.culprits:
+        sick = {node: check for node, check in sick.items() if node == conclusion.node}
     evidence = tuple(f"{node} fails {check.id}: {check.summary}" for node, check in list(sick.items())[:3])
     return dataclasses.replace(
         conclusion,
@@ -216,3 +220,19 @@ def _with_health(scene: Scene, conclusion: Conclusion) -> Conclusion:
         evidence=(*conclusion.evidence, *evidence),
         condemned=tuple(sick),
     )
+
+
+def _with_intruders(scene: Scene, conclusion: Conclusion) -> Conclusion:
+    """What else holds the GPU that a rank could not have, or found full."""
+    if conclusion.cause not in ("gpu-oom", "gpu-busy", "hpu-acquire-failed") or not conclusion.culprits:
+        return conclusion
+    witness = conclusion.culprits[0]
+    facts = scene.facts(witness.node)
+    lines = [
+        f"GPU {gpu.index} of {witness.node} is now held by pid {process.pid} of {process.user or 'an unknown user'}"
+        + (f": {process.command}" if process.command else "")
+        for gpu in (facts.gpus if facts else ())
+        for process in gpu.processes or ()
+        if witness.status.gpu_index in (None, gpu.index) and process.job != scene.job.id
+    ]
+    return dataclasses.replace(conclusion, evidence=(*conclusion.evidence, *lines[:2]))

@@ -58,7 +58,7 @@ def lost_nodes(scene: Scene) -> Conclusion | None:
 
 def _has_rebooted(scene: Scene, part: PartStatus) -> bool:
     """A reboot can also take the job's folder with it."""
-    facts = health.facts if (health := scene.healths.get(part.node)) else None
+    facts = scene.facts(part.node)
     if part.state is JobState.UNKNOWN and facts and facts.uptime_s is not None:
         return scene.job.started_at < scene.now - facts.uptime_s < (scene.job.ended_at or scene.now) + RECENT_S
     return part.ending is Ending.REBOOTED

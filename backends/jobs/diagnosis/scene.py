@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from clusterconsole.backends.facts import NodeFacts
 from clusterconsole.backends.health.result import NodeHealth
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.diagnosis.reading import Finding, Reading, describe_exit, read_rank
@@ -90,6 +91,9 @@ class Scene:
     healths: Mapping[str, NodeHealth]
     earlier: Sequence[Verdict]
     now: float
+
+    def facts(self, node: str) -> NodeFacts | None:
+        return self.healths[node].facts if node in self.healths else None
 
     @property
     def members(self) -> list[Member]:

@@ -29,7 +29,7 @@ signatures:
     match:
       - 'uncorrectable ECC error'
       - 'ECC_?Uncorrectable'
-      - 'Xid \(PCI:[^)]*\): (48|94|95),'
+      - 'Xid \(PCI:[^)]*\): (48|94|95|140|171|172),'
 
   - cause: nvlink-error
     class: hardware

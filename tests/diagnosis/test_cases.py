@@ -1,0 +1,56 @@
+"""The recorded scenarios, each with its model-labelled answer."""
+
+import json
+
+import pytest
+
+from tests.diagnosis.scenes import Rank, verdict_on
+from tests.support.tools import need_shared
+
+# The ranks start together, as a scenario's delays count from one moment.
+ACTOR = """
+    import json
+    part = json.loads((here / sys.argv[1]).read_text())[rank]
+    (here / f"{sys.argv[1]}.{rank}").touch()
+    marks = [f"{sys.argv[1]}.{other}" for other in range(int(os.environ["WORLD_SIZE"]))]
+    for mark in marks:
+        wait_for(mark)
+    time.sleep(max(0, max((here / mark).stat().st_mtime for mark in marks) + part["delay"] - time.time()))
+    os.write(2, part["stderr"].encode())
+    if part["exit"] < 0:
+        os.kill(os.getpid(), -part["exit"])
+    os._exit(part["exit"])
+"""
+
+
+@pytest.fixture
+def scenarios():
+    return json.loads(need_shared("cases/failures.json").read_text())["scenarios"]
+
+
+def answer(verdict):
+    return {key: verdict[key] for key in ("rank", "class", "cause")}
+
+
+@pytest.mark.parametrize("per_node", [1, 2, 8])
+def test_every_failure_from_its_text(scenarios, per_node):
+    for scenario in scenarios:
+        ranks = [Rank(rank["stderr"], rank["exit"], rank["delay"]) for rank in scenario["ranks"]]
+        if any(rank.exit for rank in ranks):
+            assert answer(verdict_on(*ranks, per_node=per_node).to_json()) == scenario["expect"], scenario["id"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_every_scenario_as_real_processes(scenarios, make_site, size):
+    assert {len(scenario["ranks"]) for scenario in scenarios} == {2, 3, 4}
+    site = make_site(size)
+    script = site.script(ACTOR)
+    jobs = {}
+    for scenario in scenarios:
+        if len(scenario["ranks"]) == size:
+            (script.folder / scenario["id"]).write_text(json.dumps(scenario["ranks"]))
+            jobs[site.detach(script, scenario["id"])] = scenario
+    for job, scenario in jobs.items():
+        site.ended(job)
+        assert answer(site.json("why", job)) == scenario["expect"], scenario["id"]
