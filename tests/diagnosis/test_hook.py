@@ -143,7 +143,7 @@ def test_the_stack_of_a_rank_that_holds_the_gil_is_had_without_harming_it(node):
     print(file=node.process.stdin, flush=True)
     node.watch(lambda: node.processes()[0]["silent_s"] > 2)
     (process,) = node.progress.stacks({0: node.process.pid})["0"]["processes"]
-    assert [(frame["line"], frame["function"]) for frame in process["threads"][0]["frames"]][0] == (5, "<module>")
+    assert process["threads"][0]["frames"][0] == {"file": "<string>", "line": 5, "function": "<module>"}
     node.process.terminate()
     assert node.process.wait() == -signal.SIGTERM
 

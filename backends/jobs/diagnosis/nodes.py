@@ -205,7 +205,10 @@ def _with_fabric(scene: Scene, conclusion: Conclusion) -> Conclusion:
 
 def _with_health(scene: Scene, conclusion: Conclusion) -> Conclusion:
     """A failed check condemns a node only where it could explain the failure, and where other nodes pass it."""
-    pattern = _CHECKS_OF.get(conclusion.cause or "") or (_GPU_CHECK if _is_weak(conclusion) else None)
+    signature = conclusion.signature
+    otherwise = "." if signature and signature.is_users and signature.blame is Blame.UNHEALTHY else None
+    gpu = _is_weak(conclusion) or conclusion.cause == "hpu-acquire-failed"
+    pattern = _CHECKS_OF.get(conclusion.cause or "", _GPU_CHECK if gpu else otherwise)
     if pattern is None or conclusion.condemned:
         return conclusion
     sick = {node: found[0] for node in scene.job.nodes if (found := _failed_checks(scene, node, pattern))}
