@@ -140,6 +140,8 @@ class Interface:
     physical: bool = False
     # Read for physical interfaces only.
     up: bool | None = None
+    # It belongs to an InfiniBand, RoCE or EFA adapter.
+    rdma: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +149,8 @@ class Mount:
     path: str
     type: str
     read_only: bool = False
+    # It holds the root, the user's home or temporary folder, or a path of the profile.
+    essential: bool = False
     total_bytes: int | None = None
     free_bytes: int | None = None
     free_inodes: int | None = None

@@ -4,21 +4,22 @@ Simulated hardware overrides the public methods. Every path is the node's own, s
 """
 
 import os
-import shutil
 import time
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
 from .probes.logscan import LogScanner
-from .probes.nvml_client import NvmlClient
-from .probes.programs import Programs, Ran
 
 if TYPE_CHECKING:
+    from .probes.programs import Ran
     from .serve import Agent
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
+NVML_LIBRARY = "libnvidia-ml.so.1"
 
 # A login without a shell profile often has a short PATH.
 _TOOL_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/usr/local/nvidia/bin", "/usr/lib/wsl/lib")
+_LIBRARY_FOLDERS = ("/usr/lib64", "/usr/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu")
+_LOOK_AGAIN_S = 60.0
 
 
 class Space(NamedTuple):
@@ -29,12 +30,15 @@ class Space(NamedTuple):
 
 
 class System:
+    """What starts a process is imported on first use: the agent is compiled afresh at every connection."""
+
     def __init__(self, agent: "Agent") -> None:
         self.environ = agent.environ
         self.root = agent.environ.get("CLUSTERCONSOLE_ROOT", "").rstrip("/")
-        self._programs = Programs(agent.environ)
-        self._nvml = NvmlClient(agent)
+        self._agent = agent
         self._logs = LogScanner()
+        self._has_nvml = False
+        self._look_for_nvml_at = 0.0
 
     def read(self, path: str) -> "str | None":
         """The file's text without surrounding space, or None if it cannot be read."""
@@ -55,6 +59,13 @@ class System:
         finally:
             os.close(descriptor)
         return data.decode("utf-8", "replace").strip()
+
+    def number(self, path: str) -> "int | None":
+        """None also for a file that holds words, such as "N/A (no PMA)"."""
+        try:
+            return int(self.read(path) or "")
+        except ValueError:
+            return None
 
     def listdir(self, path: str) -> "list[str] | None":
         try:
@@ -81,8 +92,17 @@ class System:
 
     def run(self, argv: "Sequence[str]", deadline_s: float) -> "Ran | None":
         """None if the program is not installed."""
-        program = shutil.which(argv[0], path=":".join(filter(None, [self.environ.get("PATH"), *_TOOL_FOLDERS])))
-        return self._programs.run([program, *argv[1:]], deadline_s) if program else None
+        program = self.which(argv[0])
+        if not program:
+            return None
+        from .probes.programs import Programs
+
+        return self._agent.shared(Programs).run([program, *argv[1:]], deadline_s)
+
+    def which(self, name: str) -> "str | None":
+        folders = [""] if "/" in name else [*filter(None, self.environ.get("PATH", "").split(":")), *_TOOL_FOLDERS]
+        paths = (os.path.join(folder, name) for folder in folders)
+        return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
 
     def nvml(self, full: bool, release: bool, deadline_s: float) -> "dict[str, Any] | None":
         """Ask NVML, or give None where the library is not installed.
@@ -90,11 +110,29 @@ class System:
         The answer is {"driver_version", "gpus": [the fields of `facts.Gpu`]}, {"error": text, "code": NVML's} or
         {"hung": True}. Unless `full`, only the fields of `facts.GpuSample` and "error" are needed.
         """
-        return self._nvml.ask(full, release, deadline_s)
+        if not self._has_nvml and time.monotonic() >= self._look_for_nvml_at:
+            self._has_nvml = _nvml_is_installed(self.environ)
+            self._look_for_nvml_at = time.monotonic() + _LOOK_AGAIN_S
+        if not self._has_nvml:
+            return None
+        from .probes.nvml_client import NvmlClient
+
+        return self._agent.shared(NvmlClient).ask(full, release, deadline_s)
 
     def now(self) -> float:
         return time.time()
 
     def close(self) -> None:
-        self._nvml.close()
-        self._programs.close()
+        self._logs.close()
+
+
+def _nvml_is_installed(environ: "dict[str, str]") -> bool:
+    """Looks where the dynamic loader would, so that other nodes pay for no child and no download."""
+    folders = [*filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")), *_LIBRARY_FOLDERS]
+    if any(os.path.exists(os.path.join(folder, NVML_LIBRARY)) for folder in folders):
+        return True
+    try:
+        with open("/etc/ld.so.cache", "rb") as cache:
+            return NVML_LIBRARY.encode() in cache.read()
+    except OSError:
+        return False

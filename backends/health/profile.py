@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -74,8 +74,8 @@ class Profile:
     topology: Mapping[str, int] = field(default_factory=dict)
     nvme_count: int | None = None
     mounts: tuple[str, ...] = ()
-    # By "driver", "vbios", "firmware" and "kernel".
-    versions: Mapping[str, str] = field(default_factory=dict)
+    # The accepted ones, by "driver", "vbios", "firmware" and "kernel".
+    versions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     xid_hours: float = 24
     flap_hours: float = 24
     flap_count: int = 5
@@ -83,3 +83,23 @@ class Profile:
     ecc_corrected_sram_max: int = 10_000
     deep: DeepThresholds = DeepThresholds()
     commands: tuple[CommandCheck, ...] = ()
+    # The ids of checks that are turned off.
+    skip: frozenset[str] = frozenset()
+    # How long a node's GPU driver may take to answer. Mounts and logs get half of it.
+    deadline_s: float = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Profiles:
+    """What one name or file says about all the nodes."""
+
+    name: str | None = None
+    # Takes the names that a node goes by: the hostfile's, then its own if that is known.
+    for_node: Callable[[Sequence[str]], Profile] = lambda _: NO_PROFILE
+    # The ids of the user's own checks, for any node.
+    own_checks: tuple[str, ...] = ()
+    # What the user should hear about the file, such as rules that are not applied.
+    notes: tuple[str, ...] = ()
+
+
+NO_PROFILE = Profile()

@@ -5,7 +5,7 @@ import os
 import stat
 from typing import Iterator, Sequence
 
-MAX_SCANNED_BYTES = 32 * 1024 * 1024
+MAX_SCANNED_BYTES = 16 * 1024 * 1024
 MAX_LINES = 10_000
 MAX_LINE_BYTES = 1024
 
@@ -26,9 +26,16 @@ class _Place:
 class LogScanner:
     def __init__(self) -> None:
         self._places: "dict[tuple[str, tuple[str, ...]], _Place]" = {}
+        # The kernel's ring stays open, since its descriptor is the only way to resume in it.
+        self._rings: "dict[tuple[str, tuple[str, ...]], tuple[int, collections.deque[str]]]" = {}
 
     def scan(self, path: str, needles: "Sequence[str]") -> "list[str] | None":
+        key = (path, tuple(needles))
         try:
+            if key in self._rings:
+                descriptor, lines = self._rings[key]
+                lines.extend(_matching(b"".join(_kmsg_records(descriptor)), needles))
+                return list(lines)
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError:
             return None
@@ -37,8 +44,10 @@ class LogScanner:
             if not stat.S_ISREG(status.st_mode):
                 ring = b"".join(_kmsg_records(descriptor))
                 # A sandbox may put /dev/null here; a real ring is never empty.
-                return _matching(ring, needles)[-MAX_LINES:] if ring else None
-            key = (path, tuple(needles))
+                if not ring:
+                    return None
+                self._rings[key] = os.dup(descriptor), collections.deque(_matching(ring, needles), MAX_LINES)
+                return list(self._rings[key][1])
             place = self._places.get(key)
             if not place or os.pread(descriptor, len(place.mark), place.offset - len(place.mark)) != place.mark:
                 place = self._places[key] = _Place(max(0, status.st_size - MAX_SCANNED_BYTES))
@@ -47,6 +56,10 @@ class LogScanner:
             return None
         finally:
             os.close(descriptor)
+
+    def close(self) -> None:
+        while self._rings:
+            os.close(self._rings.popitem()[1][0])
 
 
 def _read_on(descriptor: int, place: _Place, needles: "Sequence[str]") -> "list[str]":

@@ -15,9 +15,9 @@ from .programs import end_group
 if TYPE_CHECKING:
     from ..serve import Agent
 
-LIBRARY = "libnvidia-ml.so.1"
+# Opening NVML costs far more than a sample, so a client that must let go of it in between samples this seldom.
+RELEASED_SAMPLE_INTERVAL_S = 5.0
 
-_LIBRARY_FOLDERS = ("/usr/lib64", "/usr/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu")
 _RETRY_S = 60.0
 
 
@@ -28,6 +28,8 @@ class NvmlClient:
         self._child: "subprocess.Popen[bytes] | None" = None
         self._reader = FrameReader()
         self._unanswered = False
+        self._asked_at = 0.0
+        self._released_answer: "dict[str, Any] | None" = None
         self._retry_at = 0.0
         self._closed = False
 
@@ -38,13 +40,17 @@ class NvmlClient:
         try:
             if not self._child and not self._start():
                 return None
-            if self._unanswered and self._receive(0) is None:
+            if self._unanswered and self._receive(self._asked_at + deadline_s - time.monotonic()) is None:
                 return {"hung": True}
+            fresh = time.monotonic() - self._asked_at < RELEASED_SAMPLE_INTERVAL_S
+            if self._released_answer and release and fresh and not full:
+                return self._released_answer
             self._send({"full": full, "release": release})
             answer = self._receive(deadline_s)
             if answer and answer.get("unusable"):
                 self._give_up()
                 return None
+            self._released_answer = answer if release else None
             return answer or {"hung": True}
         except (OSError, EOFError, WireError):
             # The library crashed the child. nvidia-smi serves for a while, and its exit status tells more.
@@ -61,9 +67,6 @@ class NvmlClient:
 
     def _start(self) -> bool:
         if self._closed or time.monotonic() < self._retry_at:
-            return False
-        if not _library_is_installed(self._agent.environ):
-            self._retry_at = time.monotonic() + _RETRY_S
             return False
         source = self._agent.fetch("pynvml.py")
         self._reader = FrameReader()
@@ -82,7 +85,7 @@ class NvmlClient:
         assert self._child and self._child.stdin
         self._child.stdin.write(pack(message, blob))
         self._child.stdin.flush()
-        self._unanswered = True
+        self._unanswered, self._asked_at = True, time.monotonic()
 
     def _receive(self, wait_s: float) -> "dict[str, Any] | None":
         assert self._child and self._child.stdout
@@ -106,15 +109,3 @@ class NvmlClient:
             for pipe in filter(None, (child.stdin, child.stdout)):
                 with contextlib.suppress(OSError):
                     pipe.close()
-
-
-def _library_is_installed(environ: "dict[str, str]") -> bool:
-    """Looks where the dynamic loader would, so that other nodes pay for no child and no download."""
-    folders = [*filter(None, environ.get("LD_LIBRARY_PATH", "").split(":")), *_LIBRARY_FOLDERS]
-    if any(os.path.exists(os.path.join(folder, LIBRARY)) for folder in folders):
-        return True
-    try:
-        with open("/etc/ld.so.cache", "rb") as cache:
-            return LIBRARY.encode() in cache.read()
-    except OSError:
-        return False

@@ -7,9 +7,12 @@ import signal
 import subprocess
 import threading
 import time
-from typing import NamedTuple, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 from ..environ import environment_bytes, to_bytes
+
+if TYPE_CHECKING:
+    from ..serve import Agent
 
 MAX_OUTPUT_BYTES = 4 * 1024 * 1024
 CANNOT_RUN = 126
@@ -26,13 +29,13 @@ class Ran(NamedTuple):
 
 
 class Programs:
-    def __init__(self, environ: "dict[str, str]") -> None:
-        self._environ = environ
+    def __init__(self, agent: "Agent") -> None:
+        self._environ = agent.environ
         self._lock = threading.Lock()
         self._running: "set[subprocess.Popen[bytes]]" = set()
         self._unkillable: "dict[tuple[str, ...], subprocess.Popen[bytes]]" = {}
 
-    def run(self, argv: "Sequence[str]", deadline_s: float) -> Ran:
+    def run(self, argv: "Sequence[str]", deadline_s: float, environ: "dict[str, str] | None" = None) -> Ran:
         stuck = self._unkillable.get(tuple(argv))
         if stuck and stuck.poll() is None:
             # A second copy would only get stuck in the same driver.
@@ -43,7 +46,7 @@ class Programs:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env=environment_bytes(self._environ),
+                env=environment_bytes(self._environ if environ is None else environ),
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:

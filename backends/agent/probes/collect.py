@@ -1,0 +1,74 @@
+"""Read everything that the checks need, each part under a deadline of its own."""
+
+import functools
+from typing import Any, Sequence
+
+from ..request import Request, operation
+from ..system import System
+from . import host, ib, mounts, pci
+from .errands import Errand, Errands, Overdue
+from .gpus import GpuReader
+from .kernel import KernelLog
+
+MAX_COMMAND_OUTPUT = 2000
+NOT_FOUND = 127
+
+# On top of a deadline that the errand keeps itself.
+_SLACK_S = 3.0
+
+
+@operation
+def facts(
+    request: Request, deadline_s: float = 20.0, commands: "Sequence[dict[str, Any]]" = (), paths: "Sequence[str]" = ()
+) -> "dict[str, Any]":
+    """The fields of `facts.NodeFacts`. `commands` are the user's checks, and `paths` the mounts that must answer."""
+    system, errands = request.shared(System), request.shared(Errands)
+    found: "dict[str, Any]" = {"at": system.now(), **host.read(system)}
+    booted_at = found["at"] - found["uptime_s"] if found["uptime_s"] is not None else None
+    gpu_reader, log = request.shared(GpuReader), request.shared(KernelLog)
+
+    bus = errands.start("pci", lambda: pci.read(system))
+    ports = errands.start("ib", lambda: {"ib": ib.read(system)})
+    events = errands.start("log", lambda: log.read(booted_at, deadline_s / 2))
+    disks = mounts.start(system, errands, paths)
+    outcomes = [errands.start(repr(check), functools.partial(_run, system, check)) for check in commands]
+    found["pci"] = _result(bus, deadline_s / 2, None)
+    gpus = errands.start("gpus", lambda: gpu_reader.read(found["pci"], deadline_s))
+
+    late = f"no answer within {deadline_s:g} s"
+    found.update(_result(gpus, deadline_s + _SLACK_S, {"gpu_hung": True, "gpu_error": late}))
+    found.update(_result(ports, deadline_s, {"ib_error": f"{ib.FOLDER} gave {late}"}))
+    found.update(_result(events, deadline_s + _SLACK_S, {}))
+    found["mounts"] = None if disks is None else mounts.finish(disks, deadline_s / 2)
+    found["commands"] = [
+        _result(outcome, check["timeout_s"] + _SLACK_S, {"id": check["id"]})
+        for check, outcome in zip(commands, outcomes)
+    ]
+    found["took_s"] = system.now() - found["at"]
+    return {name: _without_unknowns(value) for name, value in found.items() if value is not None}
+
+
+def _result(errand: Errand, deadline_s: float, overdue: Any) -> Any:
+    try:
+        return errand.result(deadline_s)
+    except Overdue:
+        return overdue
+
+
+def _run(system: System, check: "dict[str, Any]") -> "dict[str, Any]":
+    ran = system.run(["sh", "-c", check["command"]], check["timeout_s"])
+    if ran is None:
+        return {"id": check["id"], "exit_code": NOT_FOUND, "output": "sh was not found"}
+    output = ran.stdout + ran.stderr
+    return {
+        "id": check["id"],
+        "exit_code": ran.exit_code,
+        "output": output.strip()[-MAX_COMMAND_OUTPUT:],
+        "matched": (check.get("expect") or "") in output,
+    }
+
+
+def _without_unknowns(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_unknowns(item) for name, item in value.items() if item is not None}
+    return [_without_unknowns(item) for item in value] if isinstance(value, list) else value

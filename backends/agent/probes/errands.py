@@ -1,0 +1,49 @@
+"""Reads that may never return, such as those of a dead mount or a stuck driver. Each gets a thread."""
+
+import threading
+import time
+from typing import TYPE_CHECKING, Any, Callable
+
+if TYPE_CHECKING:
+    from ..serve import Agent
+
+
+class Overdue(Exception):
+    """The errand has passed its deadline."""
+
+
+class Errand:
+    def __init__(self, work: "Callable[[], Any]") -> None:
+        self.done = threading.Event()
+        self._started_at = time.monotonic()
+        self._result: Any = None
+        self._error: "Exception | None" = None
+        threading.Thread(target=self._run, args=(work,), daemon=True).start()
+
+    def result(self, deadline_s: float) -> Any:
+        """The deadline counts from the start, so an errand that is long stuck costs later callers nothing."""
+        if not self.done.wait(max(0, self._started_at + deadline_s - time.monotonic())):
+            raise Overdue(f"no answer within {deadline_s:g} s")
+        if self._error:
+            raise self._error
+        return self._result
+
+    def _run(self, work: "Callable[[], Any]") -> None:
+        try:
+            self._result = work()
+        except Exception as error:  # The thread's boundary: `result` raises it.
+            self._error = error
+        self.done.set()
+
+
+class Errands:
+    def __init__(self, _: "Agent") -> None:
+        self._lock = threading.Lock()
+        self._latest: "dict[object, Errand]" = {}
+
+    def start(self, key: object, work: "Callable[[], Any]") -> Errand:
+        """Joins the errand of that key if one is under way, so that threads never pile up behind a stuck one."""
+        with self._lock:
+            if key not in self._latest or self._latest[key].done.is_set():
+                self._latest[key] = Errand(work)
+            return self._latest[key]

@@ -1,0 +1,145 @@
+"""Find out whose GPUs a node has, and read them the cheapest way that it offers."""
+
+import threading
+import time
+from typing import TYPE_CHECKING, Any, Callable
+
+from ..system import System
+from .errands import Errands
+
+if TYPE_CHECKING:
+    from ..serve import Agent
+
+TOOL_INTERVAL_S = 10.0
+RECENTLY_S = 180.0
+
+_NO_SOFTWARE = {
+    "nvidia": "NVIDIA GPUs are on the PCI bus, but neither NVML nor nvidia-smi is installed",
+    "gaudi": "Gaudi devices are on the PCI bus, but hl-smi is not installed",
+    "amd": "AMD GPUs are on the PCI bus, but the amdgpu driver shows none",
+}
+# NVML's error codes.
+_NO_PERMISSION, _DRIVER_NOT_LOADED = 4, 9
+
+
+class GpuReader:
+    """A reading is a dictionary of the GPU fields of `facts.NodeFacts`."""
+
+    def __init__(self, agent: "Agent") -> None:
+        # Whether the console wants NVML let go of between samples, however busy the GPUs are.
+        self.released = False
+        self._system = agent.shared(System)
+        self._errands = agent.shared(Errands)
+        self._bus: "list[dict[str, Any]] | None" = None
+        self._busy_at: "dict[int, float]" = {}
+        self._has_processes = False
+        self._identities: "list[dict[str, Any]]" = []
+        self._fabric_manager_pid: "str | None" = None
+        self._tool_lock = threading.Lock()
+        self._tool_readings: "dict[str, tuple[float, dict[str, Any] | None]]" = {}
+
+    def read(self, bus: "list[dict[str, Any]] | None", deadline_s: float) -> "dict[str, Any]":
+        self._bus = bus
+        reading = dict(self._reading(True, deadline_s))
+        if reading.get("gpus"):
+            reading["gpus"] = self._completed(reading["gpus"], reading["vendor"])
+        if self._addresses("nvswitch"):
+            from .processes import find_fabric_manager
+
+            reading["fabric_manager_running"], self._fabric_manager_pid = find_fabric_manager(
+                self._system, self._fabric_manager_pid
+            )
+        return reading
+
+    def sample(self, deadline_s: float) -> "list[dict[str, Any]] | None":
+        """None if the GPUs cannot be listed."""
+        reading = self._reading(False, deadline_s)
+        return None if reading.get("gpu_error") else list(reading.get("gpus", ()))
+
+    def _reading(self, full: bool, deadline_s: float) -> "dict[str, Any]":
+        nvidia = self._nvidia(full, deadline_s)
+        if nvidia and not nvidia.get("gpus") and nvidia.get("absent") and self._bus_lacks("nvidia"):
+            # One image often serves nodes with and without GPUs.
+            reading = self._others(full, deadline_s) or {"gpu_driver_unused": True, "gpu_source": nvidia["gpu_source"]}
+        else:
+            reading = nvidia or self._others(full, deadline_s) or {}
+        for index, gpu in enumerate(reading.get("gpus", ())):
+            if gpu.get("utilization_pct"):
+                self._busy_at[index] = time.monotonic()
+        return reading
+
+    def _nvidia(self, full: bool, deadline_s: float) -> "dict[str, Any] | None":
+        # An open NVML client blocks a GPU's reset, and nobody resets GPUs that are at work.
+        idle = not self._has_processes and not any(map(self._recently_busy, list(self._busy_at)))
+        answer = self._system.nvml(full, self.released or idle, deadline_s)
+        if answer is not None:
+            return {"vendor": "nvidia", "gpu_source": "NVML", **_from_nvml(answer, deadline_s)}
+        if not self._system.which("nvidia-smi"):
+            return self._without_software("nvidia")
+        from . import nvidia_smi
+
+        return self._from_tool("nvidia", lambda: nvidia_smi.read(self._system, self._addresses("nvidia"), deadline_s))
+
+    def _others(self, full: bool, deadline_s: float) -> "dict[str, Any] | None":
+        system, reading = self._system, None
+        if system.which("hl-smi"):
+            from . import gaudi
+
+            reading = self._from_tool("gaudi", lambda: gaudi.read(system, deadline_s))
+            if reading and not reading.get("gpus") and not reading.get("gpu_hung") and self._bus_lacks("gaudi"):
+                reading = None
+        if not reading and (system.listdir("/sys/class/drm") or system.listdir("/sys/class/kfd")):
+            from . import amd
+
+            reading = amd.read(system, full)
+        return reading or self._without_software("gaudi") or self._without_software("amd")
+
+    def _from_tool(self, vendor: str, read: "Callable[[], dict[str, Any] | None]") -> "dict[str, Any] | None":
+        with self._tool_lock:
+            read_at, reading = self._tool_readings.get(vendor, (None, None))
+            if read_at is None or time.monotonic() - read_at >= TOOL_INTERVAL_S:
+                reading = read()
+                self._tool_readings[vendor] = time.monotonic(), reading
+            return reading and {"vendor": vendor, **reading}
+
+    def _without_software(self, vendor: str) -> "dict[str, Any] | None":
+        return {"gpu_error": _NO_SOFTWARE[vendor]} if self._addresses(vendor) else None
+
+    def _addresses(self, kind: str) -> "list[str]":
+        return [device["address"] for device in self._bus or () if device["kind"] == kind]
+
+    def _bus_lacks(self, kind: str) -> bool:
+        return self._bus is not None and not self._addresses(kind)
+
+    def _recently_busy(self, index: int) -> bool:
+        return index in self._busy_at and time.monotonic() - self._busy_at[index] < RECENTLY_S
+
+    def _completed(self, listed: "list[dict[str, Any]]", vendor: str) -> "list[dict[str, Any]]":
+        """A lost GPU cannot say who it is, so it is named from an earlier reading or from its place on the bus."""
+        addresses = self._addresses(vendor)
+        numa_nodes = {device["address"]: device["numa_node"] for device in self._bus or ()}
+        gpus = []
+        for index, found in enumerate(listed):
+            gpu: "dict[str, Any]" = {"pci_address": addresses[index]} if len(addresses) == len(listed) else {}
+            if found.get("error") and len(self._identities) == len(listed):
+                gpu.update(self._identities[index])
+            gpu.update((name, value) for name, value in found.items() if value is not None)
+            gpu.setdefault("numa_node", numa_nodes.get(gpu.get("pci_address")))
+            gpus.append({**gpu, "index": index, "vendor": vendor, "recently_busy": self._recently_busy(index)})
+        self._identities = [{key: gpu[key] for key in ("name", "uuid", "pci_address") if key in gpu} for gpu in gpus]
+        self._has_processes = any(gpu.get("processes") for gpu in gpus)
+        if self._has_processes:
+            from .processes import describe_all
+
+            describe_all(self._system, self._errands, gpus)
+        return gpus
+
+
+def _from_nvml(answer: "dict[str, Any]", deadline_s: float) -> "dict[str, Any]":
+    if answer.get("hung"):
+        return {"gpu_hung": True, "gpu_error": f"NVML gave no answer within {deadline_s:g} s"}
+    if "error" in answer:
+        text = f"NVML: {answer['error']}"
+        fault = None if answer["code"] == _NO_PERMISSION else text
+        return {"gpu_error": text, "gpu_driver_fault": fault, "absent": answer["code"] == _DRIVER_NOT_LOADED}
+    return {**answer, "absent": not answer["gpus"]}

@@ -1,0 +1,104 @@
+"""The machine itself: processors, memory, limits and network interfaces."""
+
+from typing import Any
+
+from ..system import System
+
+UNLIMITED = -1
+
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
+_CONFINING_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "KUBERNETES_SERVICE_HOST", "APPTAINER_NAME", "ENROOT_PID")
+_MAX_INTERFACES = 1024
+
+
+def read(system: System) -> "dict[str, Any]":
+    memory = system.read("/proc/meminfo")
+    return {
+        **parse_cpuinfo(system.read("/proc/cpuinfo") or ""),
+        "boot_id": system.read("/proc/sys/kernel/random/boot_id"),
+        "uptime_s": _uptime_s(system),
+        "kernel": system.read("/proc/sys/kernel/osrelease"),
+        "machine_model": system.read("/sys/class/dmi/id/product_name"),
+        "memory_total_bytes": memory_bytes(memory, "MemTotal"),
+        "swap_total_bytes": memory_bytes(memory, "SwapTotal"),
+        "memlock_bytes": _memlock_bytes(system),
+        "oom_kills_since_boot": _number_after(system.read("/proc/vmstat"), "oom_kill "),
+        "interfaces": _interfaces(system),
+        "confined": _is_confined(system),
+    }
+
+
+def parse_cpuinfo(text: str) -> "dict[str, Any]":
+    threads = len(_values(text, "processor"))
+    sockets = len(set(_values(text, "physical id")))
+    cores_each = next((int(value) for value in _values(text, "cpu cores") if value.isdigit()), 0)
+    return {
+        "cpu_model": next(iter(_values(text, "model name") or _values(text, "CPU part")), None),
+        # Arm states neither sockets nor cores.
+        "cpu_sockets": sockets or None,
+        "cpu_cores": sockets * cores_each or None,
+        "cpu_threads": threads or None,
+    }
+
+
+def memory_bytes(meminfo: "str | None", name: str) -> "int | None":
+    kib = _number_after(meminfo, name + ":")
+    return None if kib is None else kib * 1024
+
+
+def _values(cpuinfo: str, name: str) -> "list[str]":
+    # Splitting at the name is many times cheaper than reading each of 5,000 lines.
+    return [
+        piece[:200].partition("\n")[0].partition(":")[2].strip() for piece in ("\n" + cpuinfo).split("\n" + name)[1:]
+    ]
+
+
+def _word_after(text: "str | None", start: str) -> str:
+    words = ("\n" + (text or "")).partition("\n" + start)[2][:80].split()
+    return words[0] if words else ""
+
+
+def _number_after(text: "str | None", start: str) -> "int | None":
+    word = _word_after(text, start)
+    return int(word) if word.isdigit() else None
+
+
+def _uptime_s(system: System) -> "float | None":
+    try:
+        return float(_word_after(system.read("/proc/uptime"), ""))
+    except ValueError:
+        booted_at = _number_after(system.read("/proc/stat"), "btime ")
+        return None if booted_at is None else system.now() - booted_at
+
+
+def _memlock_bytes(system: System) -> "int | None":
+    """The agent's own limit, which is the one that it hands to a job."""
+    word = _word_after(system.read("/proc/self/limits"), "Max locked memory")
+    return UNLIMITED if word == "unlimited" else int(word) if word.isdigit() else None
+
+
+def _interfaces(system: System) -> "list[dict[str, Any]] | None":
+    table = system.read("/proc/net/dev")
+    if table is None:
+        names = system.listdir("/sys/class/net")
+    else:
+        names = sorted(line.partition(":")[0].strip() for line in table.splitlines() if ":" in line)
+    return None if names is None else [_interface(system, name) for name in names[:_MAX_INTERFACES]]
+
+
+def _interface(system: System, name: str) -> "dict[str, Any]":
+    folder = "/sys/class/net/" + name
+    if not system.link(folder + "/device"):
+        return {"name": name}
+    state = system.read(folder + "/operstate")
+    return {
+        "name": name,
+        "physical": True,
+        "up": None if state in (None, "unknown") else state == "up",
+        "rdma": bool(system.listdir(folder + "/device/infiniband")),
+    }
+
+
+def _is_confined(system: System) -> bool:
+    in_a_job = any(name in system.environ for name in _CONFINING_VARIABLES)
+    return in_a_job or any(system.read(path) is not None for path in _CONTAINER_MARKS)

@@ -1,0 +1,87 @@
+"""InfiniBand, RoCE and EFA ports, from sysfs."""
+
+from typing import Any
+
+from ..system import System
+from . import pci
+
+FOLDER = "/sys/class/infiniband"
+
+_LINK_ERRORS = (
+    "counters/symbol_error",
+    "counters/link_downed",
+    "counters/link_error_recovery",
+    "counters/port_rcv_errors",
+    "counters/port_xmit_discards",
+    "counters/local_link_integrity_errors",
+    "counters/excessive_buffer_overrun_errors",
+)
+_ROCE_ERRORS = ("hw_counters/out_of_sequence", "hw_counters/packet_seq_err", "hw_counters/local_ack_timeout_err")
+_EFA_ERRORS = ("hw_counters/rx_drops", "hw_counters/retrans_timeout_events", "hw_counters/unresponsive_remote_events")
+_ERRORS = {"Ethernet": _LINK_ERRORS + _ROCE_ERRORS, "EFA": _EFA_ERRORS}
+_BYTES_PER_WORD = 4
+
+
+class Port:
+    def __init__(self, system: System, device: str, number: int) -> None:
+        self.device = device
+        self.number = number
+        self._system = system
+        self._folder = f"{FOLDER}/{device}/ports/{number}/"
+        layer = system.read(self._folder + "link_layer")
+        # EFA states no link layer, and RoCE adapters can be named rdmap* too.
+        is_efa = layer not in ("InfiniBand", "Ethernet") and device.startswith(("efa", "rdmap"))
+        self.link_layer = "EFA" if is_efa or system.link(f"{FOLDER}/{device}/device/driver") == "efa" else layer
+
+    def state(self, name: str = "state") -> "str | None":
+        return (self._system.read(self._folder + name) or "").rpartition(": ")[2] or None
+
+    def rate_gbps(self) -> "float | None":
+        word = (self._system.read(self._folder + "rate") or "").partition(" ")[0]
+        return float(word) if word.replace(".", "", 1).isdigit() else None
+
+    def traffic_bytes(self) -> "list[int | None]":
+        """Received and sent."""
+        if self.link_layer == "EFA":
+            return [self._system.number(f"{self._folder}hw_counters/{way}_bytes") for way in ("rx", "tx")]
+        words = [self._system.number(f"{self._folder}counters/port_{way}_data") for way in ("rcv", "xmit")]
+        return [None if count is None else count * _BYTES_PER_WORD for count in words]
+
+    def errors(self) -> "dict[str, int] | None":
+        """The counters that are not zero, or None if none can be read."""
+        paths = _ERRORS.get(self.link_layer or "", _LINK_ERRORS)
+        counts = {path.partition("/")[2]: self._system.number(self._folder + path) for path in paths}
+        if all(count is None for count in counts.values()):
+            return None
+        return {name: count for name, count in counts.items() if count}
+
+
+def ports(system: System) -> "list[Port]":
+    return [
+        Port(system, device, int(number))
+        # By length first, so that mlx5_10 follows mlx5_9.
+        for device in sorted(system.listdir(FOLDER) or (), key=lambda name: (len(name), name))
+        for number in system.listdir(f"{FOLDER}/{device}/ports") or ()
+        if number.isdigit()
+    ]
+
+
+def read(system: System) -> "list[dict[str, Any]]":
+    return [_describe(system, port) for port in ports(system)]
+
+
+def _describe(system: System, port: Port) -> "dict[str, Any]":
+    folder = f"{FOLDER}/{port.device}"
+    return {
+        "device": port.device,
+        "port": port.number,
+        "state": port.state(),
+        "physical_state": port.state("phys_state"),
+        "rate_gbps": port.rate_gbps(),
+        "link_layer": port.link_layer,
+        "numa_node": pci.numa_node(system, folder + "/device"),
+        "pci_address": pci.normal_address(system.link(folder + "/device") or ""),
+        "model": system.read(folder + "/hca_type") or None,
+        "firmware": system.read(folder + "/fw_ver") or None,
+        "errors": port.errors(),
+    }

@@ -1,0 +1,65 @@
+"""Find the kernel log, wherever this user may read it, and pick out the events that bear on health."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..system import System
+
+if TYPE_CHECKING:
+    from ..serve import Agent
+
+MAX_EVENTS = 500
+
+_NEEDLES = ("Xid (", "fallen off the bus", "illed process ", "ost carrier", "ost Carrier", "Link DOWN")
+_RING = "/dev/kmsg"
+# They add what the ring has dropped, and the "Lost carrier" lines that systemd-networkd writes.
+_FILES = ("/var/log/kern.log", "/var/log/syslog", "/var/log/messages")
+_ROTATED = "/var/log/syslog.1"
+# Newest first, so that a limit on the output drops the oldest.
+_JOURNAL = ("journalctl", "-k", "-b", "-q", "-r", "--no-pager", "-o", "short-unix")
+_JOURNAL_OVERLAP_S = 5
+
+
+class KernelLog:
+    def __init__(self, agent: "Agent") -> None:
+        self._system = agent.shared(System)
+        self._journal_lines: "set[str]" = set()
+        self._journal_read_at: "float | None" = None
+
+    def read(self, booted_at: "float | None", deadline_s: float) -> "dict[str, Any]":
+        """Nothing, if no log can be read."""
+        system = self._system
+        logs = {_RING: system.scan_log(_RING, _NEEDLES)}
+        if logs[_RING] is None and not system.root:
+            logs["journalctl -k"] = self._journal(deadline_s)
+            if logs["journalctl -k"] is None:
+                logs["dmesg"] = self._printed_by(("dmesg",), deadline_s)
+        logs.update((path, system.scan_log(path, _NEEDLES)) for path in _FILES)
+        sources = [source for source, lines in logs.items() if lines is not None]
+        if not sources:
+            return {}
+        found = list(filter(None, [*logs.values(), system.scan_log(_ROTATED, _NEEDLES)]))
+        events = []
+        if found:
+            # A quiet log, which is the usual case, does not pay for compiling the patterns.
+            from .kernel_lines import merged_events
+
+            events = merged_events(found, booted_at, system.now())[-MAX_EVENTS:]
+        return {"kernel_events": events, "log_source": ", ".join(sources)}
+
+    def _journal(self, deadline_s: float) -> "list[str] | None":
+        began_at, read_at = self._system.now(), self._journal_read_at
+        since = () if read_at is None else (f"--since=@{read_at - _JOURNAL_OVERLAP_S:.0f}",)
+        lines = self._printed_by(_JOURNAL + since, deadline_s, may_be_empty=bool(since))
+        if lines is None:
+            return None
+        self._journal_lines = set(sorted(self._journal_lines.union(lines))[-10 * MAX_EVENTS :])
+        self._journal_read_at = began_at
+        return sorted(self._journal_lines)
+
+    def _printed_by(self, argv: "tuple[str, ...]", deadline_s: float, may_be_empty: bool = False) -> "list[str] | None":
+        ran = self._system.run(argv, deadline_s)
+        # To a user who may not see the kernel's messages, journalctl prints none and exits 0.
+        lines = [line for line in ran.stdout.splitlines() if not line.startswith("-- ")] if ran else []
+        if not ran or ran.exit_code != 0 or not (lines or may_be_empty):
+            return None
+        return [line for line in lines if any(needle in line for needle in _NEEDLES)]

@@ -1,0 +1,127 @@
+"""Turn lines of /dev/kmsg, dmesg, the journal and syslog into `facts.KernelEvent`s."""
+
+import calendar
+import re
+import time
+from typing import Any, Iterable
+
+from .pci import normal_address
+
+MAX_TEXT = 300
+MAX_PIDS_PER_FAULT = 8
+
+_MESSAGES = (
+    ("sxid", r"(?:nvidia-nvswitch\d*: )?SXid \((?P<address>[^)]*)\): (?P<code>\d{1,9})"),
+    ("xid", r"(?:NVRM: )?\bXid \((?P<address>[^)]*)\): (?P<code>\d{1,9})(?:, pid='?(?P<pid>\d{1,9}))?"),
+    ("xid", r"NVRM: GPU (?:at )?(?P<address>\S+?):? (?:GPU )?has fallen off the bus"),
+    ("oom", r"(?:(?:Memory cgroup o|O)ut of memory[^:]*: )?Killed process (?P<pid>\d{1,9})"),
+    ("link", r"\b(?P<device>ib[\w.]+): [Ll]ost [Cc]arrier"),
+    ("link", r"\b(?P<device>mlx\d_\w+): Port: \d+ Link DOWN"),
+)
+_PATTERNS = [(kind, re.compile(pattern)) for kind, pattern in _MESSAGES]
+_FALLEN_OFF_THE_BUS = 79
+_CONTINUATION = re.compile(r"SXid \([^)]*\): \d+, (?:Severity|Data) ")
+# A monitoring program that quotes the kernel in syslog.
+_ANOTHER_PROGRAM = re.compile(r" (?!kernel\b)[\w.-]+\[\d+\]: ")
+
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_KMSG = re.compile(r"\d+,\d+,(\d{1,18}),")
+_UNIX = re.compile(r"(\d{9,11}\.\d+) ")
+_ISO = re.compile(r"(\d{4})-(\d\d)-(\d\d)[T ](\d\d):(\d\d):(\d\d)(?:[.,]\d+)?(?:(Z)|([+-])(\d\d):?(\d\d))?")
+_NAMED_MONTH = re.compile(rf"({'|'.join(_MONTHS)}) +(\d\d?) (\d\d):(\d\d):(\d\d)(?: (\d{{4}})\])?")
+_SINCE_BOOT = re.compile(r"\[ *(\d{1,11}\.\d+)\]")
+_DAY_S = 86400
+# The boot time is worked out from two clocks, and syslog's stamps are whole seconds.
+_BOOT_SLACK_S = 2
+
+
+def merged_events(logs: "Iterable[list[str]]", booted_at: "float | None", now: float) -> "list[dict[str, Any]]":
+    """Since the boot, oldest first. A fault that prints many lines, or is in several logs, counts once."""
+    faults: "dict[object, dict[object, dict[str, Any]]]" = {}
+    others = []
+    seen: "set[str]" = set()
+    for lines in logs:
+        events = [event for event in (parse_line(line, booted_at, now) for line in lines) if event]
+        for event in events:
+            if event["text"] in seen or (booted_at and event["at"] and event["at"] < booted_at - _BOOT_SLACK_S):
+                continue
+            if event["kind"] not in ("xid", "sxid"):
+                others.append(event)
+            elif not _CONTINUATION.search(event["text"]):
+                key = (event["kind"], event["code"], event["pci_address"], " Fatal" in event["text"])
+                _keep_latest(faults.setdefault(key, {}), event)
+        seen.update(event["text"] for event in events)
+    kept = [event for by_pid in faults.values() for event in _by_time(by_pid.values(), now)[-MAX_PIDS_PER_FAULT:]]
+    return _by_time(kept + others, now)
+
+
+def parse_line(line: str, booted_at: "float | None", now: float) -> "dict[str, Any] | None":
+    for kind, pattern in _PATTERNS:
+        match = pattern.search(line)
+        if not match:
+            continue
+        prefix, parts = line[: match.start()], match.groupdict()
+        if kind != "link" and _ANOTHER_PROGRAM.search(prefix):
+            return None
+        at = _time_of(prefix, booted_at, now)
+        return {
+            "kind": kind,
+            "text": line[match.start() :].strip()[:MAX_TEXT],
+            "at": None if at is None else min(at, now),
+            "code": int(parts.get("code") or _FALLEN_OFF_THE_BUS) if "address" in parts else None,
+            "pci_address": normal_address(parts.get("address") or ""),
+            "pid": int(parts["pid"]) if parts.get("pid") else None,
+            "device": parts.get("device"),
+        }
+    return None
+
+
+def _keep_latest(by_pid: "dict[object, dict[str, Any]]", event: "dict[str, Any]") -> None:
+    earlier = by_pid.get(event["pid"])
+    if earlier and earlier["at"] and event["at"] and earlier["at"] > event["at"]:
+        return
+    # The line without a code only echoes an Xid 79.
+    echo = earlier and "Xid" in earlier["text"] and "Xid" not in event["text"]
+    by_pid[event["pid"]] = {**event, "text": earlier["text"]} if earlier and echo else event
+
+
+def _by_time(events: "Iterable[dict[str, Any]]", now: float) -> "list[dict[str, Any]]":
+    return sorted(events, key=lambda event: event["at"] or now)
+
+
+def _time_of(prefix: str, booted_at: "float | None", now: float) -> "float | None":
+    record = _KMSG.match(prefix)
+    if record:
+        return None if booted_at is None else booted_at + int(record.group(1)) / 1e6
+    try:
+        at = _wall_time(prefix, now)
+    except (ValueError, OverflowError):
+        return None
+    since_boot = _SINCE_BOOT.search(prefix)
+    return booted_at + float(since_boot.group(1)) if at is None and since_boot and booted_at is not None else at
+
+
+def _wall_time(prefix: str, now: float) -> "float | None":
+    match = _UNIX.match(prefix)
+    if match:
+        return float(match.group(1))
+    match = _ISO.search(prefix)
+    if match:
+        fields = tuple(map(int, match.groups()[:6]))
+        utc, sign, hours, minutes = match.groups()[6:]
+        if not (utc or sign):
+            return _local_time(*fields)
+        return calendar.timegm(fields) - (0 if utc else int(sign + "1") * (int(hours) * 3600 + int(minutes) * 60))
+    match = _NAMED_MONTH.search(prefix)
+    if not match:
+        return None
+    fields = (_MONTHS.index(match.group(1)) + 1, *map(int, match.groups()[1:5]))
+    year = int(match.group(6) or time.localtime(now).tm_year)
+    at = _local_time(year, *fields)
+    # Classic syslog has no year, so December's lines must not land in the future when read in January.
+    return _local_time(year - 1, *fields) if at > now + _DAY_S and not match.group(6) else at
+
+
+def _local_time(*fields: int) -> float:
+    year, month, day, hour, minute, second = fields
+    return time.mktime((year, month, day, hour, minute, second, 0, 0, -1))

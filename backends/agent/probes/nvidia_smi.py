@@ -1,0 +1,91 @@
+"""NVIDIA GPUs through nvidia-smi, for nodes where the NVML library cannot be loaded."""
+
+import re
+import time
+from typing import Any, Sequence
+
+from ..system import System
+from .nvidia_xml import parse_xml
+from .pci import normal_address
+
+SOURCE = "nvidia-smi -q -x"
+
+_QUERY = ("nvidia-smi", "-q", "-x")
+# A bad argument, no permission, or a program that cannot start say nothing about the GPUs.
+_COULD_NOT_CHECK = (2, 3, 4, 13, 126, 127)
+_NO_DEVICES = (6, 9)
+_EXIT_MEANINGS = {
+    6: "no devices were found",
+    8: "a power cable is not attached",
+    9: "the driver is not loaded",
+    10: "the kernel found an interrupt fault",
+    12: "the NVML library is missing",
+    14: "an InfoROM is corrupt",
+    15: "a GPU cannot be reached",
+}
+_NO_HANDLE = re.compile(r"Unable to determine the device handle for GPU ?(?:\d+: )?(\S+): (.+)")
+_BAD_INFOROM = re.compile(r"infoROM is corrupted at gpu (\S+)", re.IGNORECASE)
+
+
+def read(system: System, addresses: "Sequence[str]", deadline_s: float) -> "dict[str, Any] | None":
+    """`addresses` are those of the NVIDIA GPUs on the PCI bus."""
+    deadline = time.monotonic() + deadline_s
+    ran = system.run(_QUERY, deadline_s)
+    if ran is None:
+        return None
+    if ran.exit_code is None:
+        error = f"nvidia-smi gave no answer within {deadline_s:g} s"
+        return {"gpu_source": SOURCE, "gpu_hung": True, "gpu_error": error}
+    printed = ran.stdout + "\n" + ran.stderr
+    lost = {normal_address(address): reason.strip() for address, reason in _NO_HANDLE.findall(printed)}
+    reading = parse_xml(ran.stdout)
+    others = [address for address in addresses if address not in lost]
+    if reading is None and lost and others:
+        # With older drivers one lost GPU fails the whole query.
+        again = system.run((*_QUERY, "-i", ",".join(others)), deadline - time.monotonic())
+        reading = parse_xml(again.stdout) if again else None
+    trouble = _trouble(ran.exit_code, printed)
+    fault = trouble if ran.exit_code and ran.exit_code not in _COULD_NOT_CHECK else None
+    found = {"gpu_source": SOURCE, "gpu_driver_fault": fault}
+    if reading is None:
+        return {**found, "gpu_error": trouble, "absent": ran.exit_code in _NO_DEVICES}
+    gpus = [gpu for gpu in reading["gpus"] if gpu["pci_address"] not in lost]
+    gpus += [{"pci_address": address, "error": reason} for address, reason in lost.items()]
+    gpus.sort(key=lambda gpu: gpu["pci_address"] or "")
+    for gpu in gpus:
+        gpu["inforom_corrupt"] = gpu["pci_address"] in corrupt_inforoms(printed)
+    _add_nvlinks(system, gpus, max(1.0, deadline - time.monotonic()))
+    return {**found, **reading, "gpus": gpus, "absent": not gpus}
+
+
+def corrupt_inforoms(printed: str) -> "list[str | None]":
+    return [normal_address(address) for address in _BAD_INFOROM.findall(printed)]
+
+
+def parse_nvlinks(text: str) -> "dict[int, tuple[int, int]]":
+    """The active links and all links of each GPU that has any, from `nvidia-smi nvlink --status`."""
+    links = {}
+    for index, section in re.findall(r"(?ms)^GPU (\d+):(.*?)(?=^GPU \d+:|\Z)", text):
+        states = re.findall(r"Link \d+: *(.*)", section)
+        if states or "all links are inactive" in section.lower():
+            links[int(index)] = sum("GB/s" in state for state in states), len(states)
+    return links
+
+
+def _add_nvlinks(system: System, gpus: "list[dict[str, Any]]", deadline_s: float) -> None:
+    ran = system.run(("nvidia-smi", "nvlink", "--status"), deadline_s)
+    links = parse_nvlinks(ran.stdout) if ran else {}
+    for index, gpu in enumerate(gpus):
+        if index in links:
+            gpu["nvlinks_active"], gpu["nvlinks_total"] = links[index]
+        elif not ran or ran.exit_code != 0:
+            gpu.setdefault("unreadable", []).append("nvlinks_active")
+
+
+def _trouble(exit_code: int, printed: str) -> str:
+    said = next((line.strip()[:200] for line in printed.splitlines() if line.strip()[:1] not in ("", "<")), "")
+    if not exit_code:
+        return "nvidia-smi printed no readable XML" + (f": {said}" if said else "")
+    reason = _EXIT_MEANINGS.get(exit_code) or said
+    how = f"exited {exit_code}" if exit_code > 0 else f"was ended by signal {-exit_code}"
+    return f"nvidia-smi {how}" + (f": {reason}" if reason else "")

@@ -1,0 +1,67 @@
+"""Who the processes on the GPUs are. Nothing here signals any of them."""
+
+import functools
+import pwd
+from typing import Any
+
+from ..system import System
+from .errands import Errands, Overdue
+
+DESCRIBE_LIMIT_S = 2.0
+MAX_COMMAND_LENGTH = 200
+
+_JOB_VARIABLE = "\0CLUSTERCONSOLE_JOB_ID="
+# The kernel keeps 15 characters of nv-fabricmanager's name.
+_FABRIC_MANAGER = "nv-fabricmanage"
+
+
+def describe_all(system: System, errands: Errands, gpus: "list[dict[str, Any]]") -> None:
+    """Add what /proc knows. Reading it blocks while a process is stuck in a driver, and a user's name may need LDAP."""
+    pids = {process["pid"] for gpu in gpus for process in gpu.get("processes") or ()}
+    errand = errands.start("processes", lambda: {pid: _describe(system, pid) for pid in pids})
+    try:
+        details = errand.result(DESCRIBE_LIMIT_S)
+    except Overdue:
+        return
+    for gpu in gpus:
+        if gpu.get("processes"):
+            gpu["processes"] = [{**process, **details.get(process["pid"], {})} for process in gpu["processes"]]
+
+
+def find_fabric_manager(system: System, last_pid: "str | None") -> "tuple[bool | None, str | None]":
+    """Whether it runs, and its pid. None where this user cannot see root's processes."""
+    for pid in filter(str.isdigit, [last_pid or "", *(system.listdir("/proc") or ())]):
+        if (system.read(f"/proc/{pid}/comm") or "").startswith(_FABRIC_MANAGER):
+            return True, pid
+    return (None if system.read("/proc/1/comm") is None else False), None
+
+
+def _describe(system: System, pid: int) -> "dict[str, Any]":
+    lines = (line.partition(":") for line in (system.read(f"/proc/{pid}/status") or "").splitlines())
+    status = {name: value.split()[0] for name, _, value in lines if value.strip()}
+    if "Uid" not in status or "PPid" not in status:
+        return {}
+    command = (system.read(f"/proc/{pid}/cmdline") or "").replace("\0", " ").strip()
+    environment = "\0" + (system.read(f"/proc/{pid}/environ") or "")
+    return {
+        "user": _user_name(status["Uid"]),
+        "command": command[:MAX_COMMAND_LENGTH] or status.get("Name"),
+        "job": environment.partition(_JOB_VARIABLE)[2].partition("\0")[0] or None,
+        "orphaned": _is_orphan(system, pid, status["PPid"]),
+    }
+
+
+def _is_orphan(system: System, pid: int, parent: str) -> bool:
+    if parent != "1" and system.read(f"/proc/{parent}/comm") != "systemd":
+        return False
+    # A service is systemd's own child. Without PAM, what a login leaves behind stays in sshd's service.
+    units = [line.rpartition("/")[2] for line in (system.read(f"/proc/{pid}/cgroup") or "").splitlines()]
+    return not any(unit.endswith(".service") and not unit.startswith(("ssh", "user@")) for unit in units)
+
+
+@functools.lru_cache(maxsize=256)
+def _user_name(uid: str) -> str:
+    try:
+        return pwd.getpwuid(int(uid)).pw_name
+    except (KeyError, ValueError):
+        return uid

@@ -1,0 +1,82 @@
+"""The ports' error counters as they were, kept between runs: totals say nothing, and growth does."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from clusterconsole.backends.atomic import locked, replace_file
+from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.facts import NodeFacts
+from clusterconsole.backends.records import MalformedRecord, decode, encode
+
+FORMAT = 1
+# Growth is measured from a reading that is at least this old, once there is one. So a second check still shows it.
+RENEW_AFTER_S = 1800
+MAX_NODES = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    # By the node's clock.
+    at: float
+    ports: Mapping[str, Mapping[str, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    older: Counters
+    newer: Counters
+    boot_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    nodes: Mapping[str, _Entry]
+
+
+class Baselines:
+    """`load` and `save` block. The file is only a cache, so a damaged one is started afresh."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._entries: dict[str, _Entry] = {}
+        self._unsaved: dict[str, _Entry] = {}
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def load(self) -> None:
+        self._entries = {**self._read(), **self._entries}
+
+    def advance(self, name: str, facts: NodeFacts) -> Counters | None:
+        """Take note of the node's counters, and give those that they should be compared with."""
+        now = Counters(facts.at, {port.name: port.errors for port in facts.ib if port.errors is not None})
+        if not now.ports:
+            return None
+        entry = self._entries.get(name)
+        if not entry or entry.boot_id != facts.boot_id or entry.newer.at > now.at:
+            self._entries[name] = self._unsaved[name] = _Entry(now, now, facts.boot_id)
+            return None
+        if now.at - entry.newer.at >= RENEW_AFTER_S:
+            entry = self._entries[name] = self._unsaved[name] = _Entry(entry.newer, now, facts.boot_id)
+        return entry.older
+
+    def save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        with locked(self.path):
+            entries = sorted({**self._read(), **unsaved}.items(), key=lambda item: item[1].newer.at)
+            stored = {"format": FORMAT, **encode(_Stored(dict(entries[-MAX_NODES:])))}
+            replace_file(self.path, json.dumps(stored).encode())
+
+    def _read(self) -> Mapping[str, _Entry]:
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError, MalformedRecord):
+            stored = json.loads(self.path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise ClusterConsoleError(f"{self.path} is from a newer clusterconsole", "Upgrade this one.")
+            return decode(_Stored, stored).nodes
+        return {}

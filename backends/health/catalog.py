@@ -1,0 +1,78 @@
+"""Every check, in the order in which results are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from clusterconsole.backends.health.checks import gpu, hardware, host, ib, kernel, links, versions
+from clusterconsole.backends.health.checks.base import Finding, Subject
+from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK, PAIR_TITLE
+
+
+class Check(NamedTuple):
+    id: str
+    # "GPU", "Fabric", "Host", "Deep" or "Own".
+    group: str
+    # Short enough to head a column.
+    title: str
+    # None for the checks that are not judged from facts.
+    judge: Callable[[Subject], Finding] | None = None
+    # Where it reads, unless the finding says.
+    source: str | None = None
+
+
+def _passive(group: str, *checks: tuple[Callable[[Subject], Finding], str, str | None]) -> list[Check]:
+    return [Check(judge.__name__, group, title, judge, source) for judge, title, source in checks]
+
+
+_PCI = "/sys/bus/pci/devices"
+_PORTS = "/sys/class/infiniband/*/ports/*"
+
+CHECKS = (
+    *_passive(
+        "GPU",
+        (gpu.gpu_count, "count", _PCI),
+        (gpu.nvsmi_healthmon, "state", None),
+        (kernel.gpu_xid, "xid", None),
+        (gpu.gpu_ecc, "ecc", None),
+        (gpu.gpu_clock_throttling, "slow", None),
+        (gpu.gpu_temperature, "heat", None),
+        (links.pcie_width, "pcie", None),
+        (links.nvlink_status, "nvl", None),
+        (links.fabric_manager, "fm", None),
+        (links.gpu_xgmi, "xgmi", None),
+        (gpu.gpu_processes, "stray", None),
+        (versions.driver_version, "drv", None),
+        (versions.vbios_version, "vbios", None),
+    ),
+    *_passive(
+        "Fabric",
+        (ib.hw_ib, "link", _PORTS),
+        (ib.ib_link_flapping, "flap", f"{_PORTS}/counters/link_downed"),
+        (ib.ib_errors, "errs", f"{_PORTS}/counters"),
+        (versions.ib_firmware, "fw", "/sys/class/infiniband/*/fw_ver"),
+        (hardware.hw_eth, "eth", "/proc/net/dev"),
+    ),
+    *_passive(
+        "Host",
+        (hardware.hw_cpuinfo, "cpu", "/proc/cpuinfo"),
+        (hardware.hw_physmem, "mem", "/proc/meminfo"),
+        (hardware.hw_swap, "swap", "/proc/meminfo"),
+        (hardware.hw_topology, "numa", f"{_PCI}/*/numa_node"),
+        (hardware.nvme_count, "nvme", _PCI),
+        (host.disk_space, "disk", "statvfs"),
+        (host.fs_mounts, "mount", "/proc/mounts, statvfs"),
+        (host.dev_shm, "shm", "statvfs"),
+        (host.memlock, "lock", "/proc/self/limits"),
+        (host.clock_skew, "clock", "the agent's clock"),
+        (kernel.oom_kills, "oom", None),
+        (versions.kernel_version, "kern", "/proc/sys/kernel/osrelease"),
+    ),
+    *(Check(name, "Deep", title) for name, title in {**DEEP_CHECKS, PAIR_CHECK: PAIR_TITLE}.items()),
+)
+BY_ID = {check.id: check for check in CHECKS}
+
+
+def describe(check_id: str) -> Check:
+    return BY_ID.get(check_id) or Check(check_id, "Own", check_id)

@@ -1,0 +1,157 @@
+"""What a check is given, what it answers, and the wording that checks share."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from clusterconsole.backends.facts import Gpu, KernelEvent, NodeFacts
+from clusterconsole.backends.health.baseline import Counters
+from clusterconsole.backends.health.peers import NO_NORM, Norm, Usual
+from clusterconsole.backends.health.profile import NO_PROFILE, Profile
+from clusterconsole.backends.health.result import CheckStatus
+
+PASS, WARN, FAIL = CheckStatus.PASS, CheckStatus.WARN, CheckStatus.FAIL
+UNKNOWN, SKIPPED = CheckStatus.UNKNOWN, CheckStatus.SKIPPED
+
+MIB = 1024**2
+GIB = 1024**3
+MAX_IN_SUMMARY = 2
+MAX_IN_DETAIL = 16
+
+LOG_ADVICE = "Let this user read the kernel log: add it to the group adm, or set kernel.dmesg_restrict=0."
+
+
+class Subject(NamedTuple):
+    facts: NodeFacts
+    profile: Profile = NO_PROFILE
+    peers: Norm = NO_NORM
+    # The ports' error counters at an earlier check in the same boot.
+    earlier: Counters | None = None
+    # The node's clock minus this machine's, and how far that may be out. None if it was not measured.
+    clock_offset_s: float | None = None
+    clock_error_s: float = 0.0
+    fleet_clock_offset_s: float | None = None
+
+
+class Finding(NamedTuple):
+    """A `CheckResult` without what the catalog knows."""
+
+    status: CheckStatus
+    summary: str
+    expected: str | None = None
+    found: str | None = None
+    advice: str | None = None
+    source: str | None = None
+    gpus: tuple[int, ...] = ()
+
+
+class Fault(NamedTuple):
+    """One of several things that a check may find wrong."""
+
+    status: CheckStatus
+    text: str
+    advice: str
+    gpus: tuple[int, ...] = ()
+
+
+def combined(faults: Sequence[Fault], expected: str | None, source: str | None = None) -> Finding:
+    """The worst faults make the summary, and all of them the detail."""
+    status = FAIL if any(fault.status is FAIL for fault in faults) else WARN
+    worst = [fault for fault in faults if fault.status is status]
+    texts = [fault.text for fault in sorted(faults, key=lambda fault: fault.status is not status)]
+    only_gpus = all(fault.gpus for fault in worst)
+    gpus = tuple(sorted({index for fault in worst for index in fault.gpus})) if only_gpus else ()
+    summary = listed([fault.text for fault in worst], MAX_IN_SUMMARY, "; ")
+    return Finding(status, summary, expected, listed(texts, MAX_IN_DETAIL, "; "), worst[0].advice, source, gpus)
+
+
+def judge_each_gpu(
+    subject: Subject, rule: Callable[[Gpu], Iterable[Fault]], fields: Sequence[str], well: str, lacking: str
+) -> Finding:
+    """Apply `rule` to each GPU. It reads `fields`, and `lacking` says why no GPU might have any of them."""
+    facts = subject.facts
+    if unseen := no_gpus(facts):
+        return unseen
+    holders: dict[Fault, list[int]] = defaultdict(list)
+    for gpu in facts.gpus:
+        for fault in () if gpu.error else rule(gpu):
+            holders[fault].append(gpu.index)
+    if holders:
+        faults = [
+            fault._replace(text=f"{gpu_names(indices)} {fault.text}", gpus=tuple(indices))
+            for fault, indices in holders.items()
+        ]
+        return combined(faults, well, facts.gpu_source)
+    readable = [gpu for gpu in facts.gpus if not gpu.error]
+    applies = any(getattr(gpu, field) is not None for gpu in readable for field in fields)
+    unread = [gpu.index for gpu in readable if any(field in gpu.unreadable for field in fields)]
+    if readable and not applies and not unread:
+        return Finding(SKIPPED, lacking)
+    if unread := sorted(unread + [gpu.index for gpu in facts.gpus if gpu.error]):
+        advice = "Run `nvidia-smi -q`, or your vendor's tool, on the node to see why."
+        return Finding(UNKNOWN, f"{gpu_names(unread)} could not be read", well, None, advice, facts.gpu_source)
+    return Finding(PASS, well, well, well, source=facts.gpu_source)
+
+
+def no_gpus(facts: NodeFacts) -> Finding | None:
+    """The answer of a GPU check on a node that shows none."""
+    if facts.gpus:
+        return None
+    if facts.gpu_error:
+        advice = "Run the vendor's tool (nvidia-smi, rocm-smi or hl-smi) on the node, as this user, to see why."
+        summary = f"the GPUs could not be read: {facts.gpu_error}"
+        return Finding(UNKNOWN, summary, None, facts.gpu_error, advice, facts.gpu_source)
+    return Finding(SKIPPED, "no GPU")
+
+
+def unreadable(what: str) -> Finding:
+    advice = "Check that this user can read it, and that CLUSTERCONSOLE_ROOT is right if it is set."
+    return Finding(UNKNOWN, f"{what} could not be read", advice=advice)
+
+
+def recent_events(facts: NodeFacts, hours: float, *kinds: str) -> list[KernelEvent]:
+    """An event whose time is unknown counts as recent."""
+    since = facts.at - 3600 * hours
+    return [event for event in facts.kernel_events or () if event.kind in kinds and (event.at or since) >= since]
+
+
+def from_profile(value: object) -> str:
+    return f"{value} (from the profile)"
+
+
+def from_peers(value: object) -> str:
+    return f"{value} (as its peers have)"
+
+
+def peers_have(usual: Usual, value: object = None) -> str:
+    return f"{usual.nodes} peers have {usual.value if value is None else value}"
+
+
+def gpu_names(indices: Iterable[int]) -> str:
+    """Such as "GPU 0-3,6"."""
+    runs = itertools.groupby(enumerate(sorted(set(indices))), lambda pair: pair[1] - pair[0])
+    spans = ([index for _, index in run] for _, run in runs)
+    return "GPU " + ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def listed(texts: Sequence[str], most: int = MAX_IN_DETAIL, separator: str = ", ") -> str:
+    return separator.join([*texts[:most], *([f"and {len(texts) - most} more"] if len(texts) > most else [])])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def size_text(size_bytes: float) -> str:
+    if size_bytes < GIB:
+        return f"{size_bytes / MIB:.0f} MiB" if size_bytes >= MIB else f"{size_bytes / 1024:.0f} KiB"
+    return f"{size_bytes / GIB:,.{0 if size_bytes >= 100 * GIB else 1}f}".removesuffix(".0") + " GiB"
+
+
+def span_text(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"

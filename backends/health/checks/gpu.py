@@ -1,0 +1,177 @@
+"""Whether the GPUs are there, and the state of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from clusterconsole.backends.facts import Gpu
+from clusterconsole.backends.health.checks.base import (
+    FAIL,
+    GIB,
+    PASS,
+    SKIPPED,
+    WARN,
+    Fault,
+    Finding,
+    Subject,
+    combined,
+    counted,
+    from_peers,
+    from_profile,
+    gpu_names,
+    judge_each_gpu,
+    listed,
+    no_gpus,
+    peers_have,
+    size_text,
+)
+
+MAX_RETIRED_PAGES = 62
+MAX_REMAPPED_ROWS = 512
+NEAR_SLOWDOWN_C = 5
+# For GPUs that state no limit of their own.
+HOT_C = 90
+# A desktop's graphics, which are no compute process, can hold this much.
+UNOWNED_MEMORY_BYTES = 2 * GIB
+
+RESET = "Exclude the node, and have the GPU reset (`nvidia-smi -r`) or the node rebooted."
+REBOOT = "Exclude the node, and have it rebooted. If that does not cure it, have it serviced."
+SERVICE = "Exclude the node, and have the GPU serviced."
+_COOLING = "Have the node's fans, air flow or coolant looked at."
+
+_VENDORS = ("nvidia", "amd", "gaudi")
+_SLOWDOWNS = {
+    "hw_power_brake_slowdown": Fault(FAIL, "is held back by the power brake", "Have its power supplies looked at."),
+    "hw_thermal_slowdown": Fault(FAIL, "is in hardware thermal slowdown", _COOLING),
+    "hw_slowdown": Fault(FAIL, "is in hardware slowdown", "Have the node's power and cooling looked at."),
+    "sw_thermal_slowdown": Fault(WARN, "is in thermal slowdown", _COOLING),
+}
+
+
+def gpu_count(subject: Subject) -> Finding:
+    facts, wanted, usual = subject.facts, subject.profile.gpu_count, subject.peers.usual.get("gpu_count")
+    count = len(facts.gpus)
+    if facts.gpu_error or not (count or wanted or (usual and usual.value)):
+        return no_gpus(facts) or Finding(SKIPPED, "no GPU")
+    faults = [
+        Fault(FAIL, f"GPU {gpu.index} does not respond ({gpu.error})", REBOOT, (gpu.index,))
+        for gpu in facts.gpus
+        if gpu.error
+    ]
+    vendors = {gpu.vendor for gpu in facts.gpus} or set(_VENDORS)
+    on_bus = [device for device in facts.pci or () if device.kind in vendors]
+    shown = {gpu.pci_address for gpu in facts.gpus}
+    absent = [device for device in on_bus if device.address not in shown] if len(on_bus) > count else []
+    # A container or a scheduler hides working GPUs from the driver's list, but not from the bus.
+    hidden = facts.confined and bool(absent) and all(device.driver for device in absent)
+    shortfall, advice = (WARN, "This session is given only some of the node's GPUs.") if hidden else (FAIL, REBOOT)
+    expected, found = "every GPU on the PCI bus responds", counted(count, "GPU")
+    if wanted is not None:
+        expected = from_profile(wanted)
+        if count != wanted:
+            advice = advice if count < wanted else "Check that the profile is the right one for this node."
+            faults.append(Fault(shortfall if count < wanted else FAIL, f"{found}, expected {wanted}", advice))
+    elif usual:
+        expected = from_peers(usual.value)
+        if count < usual.value:
+            faults.append(Fault(shortfall, f"{found}, where {peers_have(usual)}", advice))
+    if absent and not hidden:
+        addresses = listed([device.address for device in absent])
+        faults.append(Fault(FAIL, f"the driver shows {count} of {len(on_bus)} on the bus, not {addresses}", REBOOT))
+    if faults:
+        finding = combined(faults, expected, facts.gpu_source)
+        return finding._replace(found=f"{sum(not gpu.error for gpu in facts.gpus)} respond: {finding.found}")
+    return Finding(
+        PASS, f"{count} x {facts.gpus[0].name or 'GPU'}" if count else found, expected, found, None, facts.gpu_source
+    )
+
+
+def nvsmi_healthmon(subject: Subject) -> Finding:
+    facts, expected = subject.facts, "the driver answers, and reports no fault"
+    faults = []
+    if facts.gpu_hung:
+        faults.append(Fault(FAIL, f"the GPU driver hangs: {facts.gpu_error}", REBOOT))
+    if facts.gpu_driver_unused:
+        advice = "If the node should have GPUs, have it rebooted. If not, add nvsmi_healthmon to a profile's `skip`."
+        faults.append(Fault(WARN, "NVIDIA's software is installed, but no GPU is on the PCI bus", advice))
+    if corrupt := tuple(gpu.index for gpu in facts.gpus if gpu.inforom_corrupt):
+        faults.append(Fault(FAIL, f"{gpu_names(corrupt)} has a corrupt InfoROM", SERVICE, corrupt))
+    faults += [
+        Fault(FAIL, f"GPU {gpu.index} needs recovery: {gpu.recovery_action}", RESET, (gpu.index,))
+        for gpu in facts.gpus
+        if gpu.recovery_action
+    ]
+    if facts.gpu_driver_fault:
+        blamed = corrupt or tuple(gpu.index for gpu in facts.gpus if gpu.error)
+        upgraded = "mismatch" in facts.gpu_driver_fault
+        advice = "The driver was upgraded without a reboot. Have the node rebooted." if upgraded else REBOOT
+        faults.append(Fault(FAIL, facts.gpu_driver_fault, advice, blamed))
+    if faults:
+        return combined(faults, expected, facts.gpu_source)
+    return judge_each_gpu(subject, lambda _: (), ("index",), expected, "no GPU")
+
+
+def gpu_ecc(subject: Subject) -> Finding:
+    profile = subject.profile
+
+    def rule(gpu: Gpu) -> Iterator[Fault]:
+        if gpu.remap_failed:
+            yield Fault(FAIL, "failed to remap bad memory", SERVICE)
+        if gpu.sram_threshold_exceeded:
+            yield Fault(FAIL, "has passed its limit of SRAM errors", SERVICE)
+        if gpu.ecc_uncorrected_volatile:
+            yield Fault(FAIL, f"has {counted(gpu.ecc_uncorrected_volatile, 'uncorrected memory error')}", RESET)
+        if gpu.remap_pending:
+            yield Fault(FAIL, "awaits a reset to remap bad memory", RESET)
+        for count, limit, noun in (
+            (gpu.remapped_uncorrectable, MAX_REMAPPED_ROWS, "remapped row"),
+            (gpu.retired_pages, MAX_RETIRED_PAGES - 1, "retired page"),
+            (gpu.ecc_corrected_sram, profile.ecc_corrected_sram_max, "corrected SRAM error"),
+            (gpu.ecc_corrected_dram, profile.ecc_corrected_dram_max, "corrected DRAM error"),
+        ):
+            if count and count > limit:
+                yield Fault(FAIL, f"has {counted(count, noun)}, over the limit of {limit:,}", SERVICE)
+        if gpu.ecc_uncorrected_aggregate and not gpu.ecc_uncorrected_volatile:
+            errors = counted(gpu.ecc_uncorrected_aggregate, "uncorrected memory error")
+            yield Fault(WARN, f"had {errors} before its last reset", "It can be used. Report it if the count grows.")
+
+    fields = ("ecc_uncorrected_volatile", "ecc_uncorrected_aggregate", "remap_pending")
+    return judge_each_gpu(subject, rule, fields, "no uncorrected error, no remap pending", "these GPUs report no ECC")
+
+
+def gpu_clock_throttling(subject: Subject) -> Finding:
+    def rule(gpu: Gpu) -> list[Fault]:
+        # The general flag is set together with the one that names the cause.
+        return [fault for reason, fault in _SLOWDOWNS.items() if reason in (gpu.clock_reasons or ())][:1]
+
+    return judge_each_gpu(subject, rule, ("clock_reasons",), "no slowdown", "these GPUs report no clock reasons")
+
+
+def gpu_temperature(subject: Subject) -> Finding:
+    def rule(gpu: Gpu) -> Iterator[Fault]:
+        found, limit = gpu.temperature_c, gpu.slowdown_temperature_c
+        if found is not None and limit and found > limit - NEAR_SLOWDOWN_C:
+            yield Fault(FAIL if found >= limit else WARN, f"is at {found:.0f} C, and slows at {limit:.0f} C", _COOLING)
+        elif found is not None and not limit and found >= HOT_C:
+            yield Fault(WARN, f"is at {found:.0f} C", _COOLING)
+
+    well = f"{NEAR_SLOWDOWN_C} C or more below slowdown"
+    return judge_each_gpu(subject, rule, ("temperature_c",), well, "these GPUs report no temperature")
+
+
+def gpu_processes(subject: Subject) -> Finding:
+    def rule(gpu: Gpu) -> Iterator[Fault]:
+        # A job under nohup is an orphan too, but its GPU is at work. Under MIG, that cannot be seen.
+        if gpu.utilization_pct != 0 or gpu.recently_busy:
+            return
+        for process in gpu.processes or ():
+            if process.orphaned:
+                program = (process.command or "?").split(" ")[0].rpartition("/")[2]
+                text = f"is idle, and held by a left-over {program} (pid {process.pid}, {process.user})"
+                yield Fault(WARN, text, "Ask its owner to end it. clusterconsole never ends another's process.")
+        used = gpu.memory_used_bytes or 0
+        if gpu.processes == () and used > UNOWNED_MEMORY_BYTES and not subject.facts.confined:
+            advice = "Look for its holder with `sudo fuser -v /dev/nvidia*`. If there is none, have the GPU reset."
+            yield Fault(WARN, f"has {size_text(used)} in use by no process", advice)
+
+    return judge_each_gpu(subject, rule, ("processes",), "no stray process", "these GPUs list no processes")

@@ -1,0 +1,163 @@
+"""What the machine is built of. A difference from the profile fails, and one from peers only warns."""
+
+from __future__ import annotations
+
+from clusterconsole.backends.health.checks.base import (
+    FAIL,
+    PASS,
+    SKIPPED,
+    WARN,
+    Fault,
+    Finding,
+    Subject,
+    combined,
+    counted,
+    from_peers,
+    from_profile,
+    listed,
+    peers_have,
+    size_text,
+    unreadable,
+)
+from clusterconsole.backends.health.peers import MEMORY_TOLERANCE
+from clusterconsole.backends.health.profile import SizeRange
+
+_NOTHING_TO_COMPARE = "any, as there is no profile and too few like nodes"
+# Azure's files list it because their checks run in Docker, which ours do not need.
+_DOCKER_BRIDGE = "docker0"
+
+
+def _compared(found: str, fits: bool, expected: str, advice: str, peers: str | None = None) -> Finding:
+    """`peers` is the phrase for what they have, if the expectation is theirs."""
+    source = from_peers(expected) if peers else from_profile(expected)
+    if fits:
+        return Finding(PASS, found, source, found)
+    summary = f"{found}, where {peers}" if peers else f"{found}, expected {expected}"
+    return Finding(WARN if peers else FAIL, summary, source, found, advice)
+
+
+def hw_cpuinfo(subject: Subject) -> Finding:
+    facts, profile, usual = subject.facts, subject.profile, subject.peers.usual.get("cpu")
+    if not facts.cpu_threads:
+        return unreadable("/proc/cpuinfo")
+    counts = (facts.cpu_sockets, facts.cpu_cores, facts.cpu_threads)
+    wanted = (profile.cpu_sockets, profile.cpu_cores, profile.cpu_threads)
+    found, advice = _cpu_text(counts), "Check the BIOS's SMT setting, and `lscpu` for processors that are offline."
+    if any(wanted):
+        fits = all(not has or not needs or has == needs for has, needs in zip(counts, wanted, strict=True))
+        return _compared(found, fits, _cpu_text(wanted), advice)
+    if usual:
+        expected = _cpu_text(usual.value)
+        return _compared(found, counts == usual.value, expected, advice, peers_have(usual, expected))
+    return Finding(PASS, found, _NOTHING_TO_COMPARE, found)
+
+
+def _cpu_text(counts: tuple[int | None, ...]) -> str:
+    return ", ".join(
+        counted(count, noun) for count, noun in zip(counts, ("socket", "core", "thread"), strict=True) if count
+    )
+
+
+def hw_physmem(subject: Subject) -> Finding:
+    size, wanted, usual = subject.facts.memory_total_bytes, subject.profile.memory, subject.peers.usual.get("memory")
+    if size is None:
+        return unreadable("/proc/meminfo")
+    found, advice = f"{size_text(size)} of memory", "A memory module may have failed. See `sudo dmidecode -t memory`."
+    if wanted:
+        return _compared(found, wanted.holds(size), _range_text(wanted), advice)
+    if usual:
+        expected = f"about {size_text(usual.value)}"
+        fits = size >= usual.value * (1 - MEMORY_TOLERANCE)
+        return _compared(found, fits, expected, advice, peers_have(usual, expected))
+    return Finding(PASS, found, _NOTHING_TO_COMPARE, found)
+
+
+def hw_swap(subject: Subject) -> Finding:
+    size, wanted, usual = subject.facts.swap_total_bytes, subject.profile.swap, subject.peers.usual.get("swap")
+    if size is None:
+        return unreadable("/proc/meminfo")
+    found = f"{size_text(size)} of swap" if size else "no swap"
+    advice = "A rank that swaps holds up all the others. See `swapon --show` and /etc/fstab."
+    if wanted:
+        return _compared(found, wanted.holds(size), _range_text(wanted), advice)
+    if usual:
+        expected = "swap" if usual.value else "none"
+        return _compared(found, bool(size) == usual.value, expected, advice, peers_have(usual, expected))
+    return Finding(PASS, found, _NOTHING_TO_COMPARE, found)
+
+
+def _range_text(wanted: SizeRange) -> str:
+    if not wanted.maximum_bytes and not wanted.tolerance_bytes:
+        return "none"
+    sizes = " to ".join(dict.fromkeys(map(size_text, (wanted.minimum_bytes, wanted.maximum_bytes))))
+    slack = size_text(wanted.tolerance_bytes) if wanted.tolerance_bytes else f"{wanted.tolerance_pct:g}%"
+    return sizes if slack == "0%" else f"{sizes} within {slack}"
+
+
+def hw_eth(subject: Subject) -> Finding:
+    interfaces, wanted, usual = (
+        subject.facts.interfaces,
+        subject.profile.interfaces,
+        subject.peers.usual.get("links_up"),
+    )
+    if interfaces is None:
+        return unreadable("/proc/net/dev")
+    by_name = {interface.name: interface for interface in interfaces}
+    advice = "See `ip link` on the node, and have the cable looked at if the link is down."
+    if wanted:
+        faults = [
+            Fault(WARN if name == _DOCKER_BRIDGE else FAIL, f"{name} is missing", advice)
+            for name in wanted
+            if name not in by_name
+        ]
+        down = [one for name in wanted if (one := by_name.get(name)) and one.up is False and not one.rdma]
+        faults += [Fault(WARN, f"{interface.name} is down", advice) for interface in down]
+        expected = from_profile(listed(wanted))
+        return combined(faults, expected) if faults else Finding(PASS, "all are there", expected, listed(wanted))
+    # The links of RDMA adapters are hw_ib's.
+    up = [interface.name for interface in interfaces if interface.up and not interface.rdma]
+    found = f"{counted(len(up), 'Ethernet link')} up"
+    if usual:
+        return _compared(found, len(up) >= usual.value, str(usual.value), advice, peers_have(usual))
+    return Finding(PASS, found, _NOTHING_TO_COMPARE, listed(up) or found)
+
+
+def hw_topology(subject: Subject) -> Finding:
+    facts, wanted = subject.facts, subject.profile.topology
+    places = wanted or dict(subject.peers.values.get("topology", ()))
+    if not places:
+        return Finding(SKIPPED, "no profile or peers say where the devices belong")
+    if facts.pci is None:
+        return unreadable("/sys/bus/pci/devices")
+    cite = from_profile if wanted else from_peers
+    expected = cite(f"{counted(len(places), 'device')} on their NUMA nodes")
+    advice = "NCCL will pair GPUs with distant adapters. Check the BIOS's NUMA setting, or have the VM redeployed."
+    # A device that is missing is reported by gpu_count or hw_ib.
+    present = [device for device in facts.pci if device.address in places]
+    if not present:
+        wrong_profile = Fault(WARN, "none of the profile's PCI devices is there", "Check that the profile is right.")
+        return combined([wrong_profile], expected) if wanted else Finding(SKIPPED, "its PCI addresses are its own")
+    faults = [
+        Fault(FAIL if wanted else WARN, f"{one.address} is on NUMA node {one.numa_node}, expected {place}", advice)
+        for one in present
+        if one.numa_node not in (None, place := places[one.address])
+    ]
+    if faults:
+        return combined(faults, expected)
+    if unplaced := [device.address for device in present if device.numa_node is None]:
+        return unreadable(f"the NUMA node of {listed(unplaced, 2)}")
+    found = f"{counted(len(present), 'device')} on their NUMA nodes"
+    return Finding(PASS, found, expected, found)
+
+
+def nvme_count(subject: Subject) -> Finding:
+    bus, wanted, usual = subject.facts.pci, subject.profile.nvme_count, subject.peers.usual.get("nvme_count")
+    if wanted is None and not (usual and usual.value):
+        return Finding(SKIPPED, "no profile or peers say how many NVMe drives there are")
+    if bus is None:
+        return unreadable("/sys/bus/pci/devices")
+    count = sum(device.kind == "nvme" for device in bus)
+    found, advice = counted(count, "NVMe drive"), "A drive may have failed. See `lsblk` and `dmesg`."
+    if wanted is None and usual:
+        return _compared(found, count >= usual.value, str(usual.value), advice, peers_have(usual))
+    return _compared(found, count >= (wanted or 0), str(wanted), advice)

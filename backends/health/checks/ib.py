@@ -1,0 +1,222 @@
+"""InfiniBand, RoCE and EFA ports."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from clusterconsole.backends.facts import IbPort, NodeFacts
+from clusterconsole.backends.health.checks.base import (
+    FAIL,
+    LOG_ADVICE,
+    PASS,
+    SKIPPED,
+    UNKNOWN,
+    WARN,
+    Fault,
+    Finding,
+    Subject,
+    combined,
+    counted,
+    from_peers,
+    from_profile,
+    listed,
+    peers_have,
+    recent_events,
+    span_text,
+    unreadable,
+)
+from clusterconsole.backends.health.result import CheckStatus
+
+# A port may go down a few times while drivers load.
+SETTLING_AFTER_BOOT_S = 300
+# Growth that a sound link shows in an hour. Counters that are not named here should not grow at all.
+TOLERATED_PER_HOUR = {
+    "symbol_error": 10,
+    "port_rcv_errors": 10,
+    "port_xmit_discards": 100,
+    "rx_drops": 100,
+    "unresponsive_remote_events": 100,
+    "out_of_sequence": 1000,
+    "packet_seq_err": 1000,
+    "local_ack_timeout_err": 1000,
+    "retrans_timeout_events": 1000,
+}
+
+_LINK_DOWNED = "link_downed"
+_CABLE = "Have the cable and its switch port looked at. If several nodes lost the same port, start with the switch."
+_NO_MANAGER = "The link is up, but no subnet manager has set it up. Check the fabric's subnet manager (`sminfo`)."
+_NO_ADAPTER = "Check that the adapter shows in `lspci`, and that its driver is loaded."
+_NO_PORTS = Finding(SKIPPED, "no InfiniBand, RoCE or EFA port")
+
+
+def hw_ib(subject: Subject) -> Finding:
+    facts, profile, usual = subject.facts, subject.profile, subject.peers.usual
+    if facts.ib_error:
+        return _unread(facts)
+    active = [port for port in facts.ib if port.active]
+    found = _rates_text([port.rate_gbps or 0 for port in active])
+    if profile.ib_ports_gbps or profile.ib_any_port_gbps:
+        rates = list(profile.ib_ports_gbps.values()) or [profile.ib_any_port_gbps or 0]
+        expected, faults = from_profile(_rates_text(rates)), list(_against_profile(facts.ib, profile.ib_ports_gbps))
+        if not faults:
+            faults = _too_few(active, rates, f"expected {_rates_text(rates)}")
+    elif "ib_rates" in usual and (usual["ib_rates"].value or facts.ib):
+        rates = usual["ib_rates"].value
+        expected = from_peers(_rates_text(rates))
+        faults = _too_few(active, rates, f"where {peers_have(usual['ib_rates'], _rates_text(rates))}")
+        if faults:
+            named = dict(subject.peers.values.get("ib_ports", ()))
+            faults = list(_against_names(facts.ib, named)) or list(_down_or_slow(facts.ib, rates)) or faults
+        faults = faults or [_down(port, WARN) for port in facts.ib if _awaits_manager(port)]
+    elif facts.ib:
+        expected, faults = "every cabled port is active", list(_on_its_own(facts.ib))
+    else:
+        return _NO_PORTS
+    if unread := [port.name for port in facts.ib if port.state is None]:
+        return unreadable(f"the state of {listed(unread)}")
+    if faults:
+        finding = combined(faults, expected)
+        return finding._replace(found=f"{found}: {finding.found}")
+    return Finding(PASS, found, expected, found) if active else Finding(SKIPPED, "no port is in use")
+
+
+def _against_profile(ports: Sequence[IbPort], wanted: Mapping[str, float]) -> Iterator[Fault]:
+    """Azure's images call mlx5_0 mlx5_ib0. Where no name matches, only the number and the rates can be judged."""
+    if wanted.keys() & {port.name for port in ports}:
+        yield from _against_names(ports, wanted)
+    elif wanted and _too_few([port for port in ports if port.active], list(wanted.values()), ""):
+        yield from _down_or_slow(ports, list(wanted.values()))
+
+
+def _against_names(ports: Sequence[IbPort], wanted: Mapping[str, float | None]) -> Iterator[Fault]:
+    by_name = {port.name: port for port in ports}
+    for name, rate_gbps in wanted.items() if wanted.keys() & by_name.keys() else ():
+        if not (port := by_name.get(name)):
+            yield Fault(FAIL, f"{name} is missing", _NO_ADAPTER)
+        elif not port.active:
+            yield _down(port, FAIL)
+        elif port.rate_gbps and rate_gbps and port.rate_gbps < rate_gbps:
+            yield _slow(port, rate_gbps, FAIL)
+
+
+def _down_or_slow(ports: Sequence[IbPort], rates: Sequence[float]) -> Iterator[Fault]:
+    """The likely culprits, once it is known that ports are lacking."""
+    for port in ports:
+        if port.link_layer == "InfiniBand" and not port.active:
+            yield _down(port, FAIL)
+        elif port.link_layer == "InfiniBand" and port.rate_gbps and port.rate_gbps < min(rates):
+            yield _slow(port, min(rates), FAIL)
+
+
+def _too_few(active: Sequence[IbPort], rates: Sequence[float], instead: str) -> list[Fault]:
+    found = sorted((port.rate_gbps or 0 for port in active), reverse=True)
+    wanted = sorted(rates, reverse=True)
+    if len(found) >= len(wanted) and all(has >= needs for has, needs in zip(found, wanted, strict=False)):
+        return []
+    return [Fault(FAIL, f"{_rates_text(found)}, {instead}", _CABLE if found else _NO_ADAPTER)]
+
+
+def _on_its_own(ports: Sequence[IbPort]) -> Iterator[Fault]:
+    """Healthy nodes have unused ports, so with nothing to compare, only the odd one out is suspect."""
+    fabric = [port for port in ports if port.link_layer in ("InfiniBand", "EFA")]
+    active = [port for port in fabric if port.active]
+    for port in fabric:
+        if _awaits_manager(port):
+            yield _down(port, FAIL if active else WARN)
+        elif not port.active and (not active or 2 * len(active) > len(fabric)):
+            yield _down(port, WARN)
+    rates = Counter(port.rate_gbps for port in active if port.rate_gbps)
+    if len(rates) > 1 and rates[min(rates)] == 1 and rates[max(rates)] > 2:
+        slowest, fastest = (next(port for port in active if port.rate_gbps == pick(rates)) for pick in (min, max))
+        if slowest.model == fastest.model:
+            yield _slow(slowest, max(rates), WARN)
+
+
+def _awaits_manager(port: IbPort) -> bool:
+    return port.state in ("INIT", "ARMED") and port.link_layer == "InfiniBand"
+
+
+def _down(port: IbPort, status: CheckStatus) -> Fault:
+    state = ", ".join(filter(None, (port.state, port.physical_state)))
+    return Fault(status, f"{port.name} is {state}", _NO_MANAGER if _awaits_manager(port) else _CABLE)
+
+
+def _slow(port: IbPort, rate_gbps: float, status: CheckStatus) -> Fault:
+    return Fault(status, f"{port.name} runs at {port.rate_gbps:g} Gb/s, expected {rate_gbps:g}", _CABLE)
+
+
+def _rates_text(rates: Sequence[float]) -> str:
+    groups = [
+        counted(count, "port") + (f" at {rate:g} Gb/s" if rate else "")
+        for rate, count in sorted(Counter(rates).items(), reverse=True)
+    ]
+    return f"{listed(groups, separator=' and ')} active" if groups else "no active port"
+
+
+def ib_link_flapping(subject: Subject) -> Finding:
+    facts, hours, limit = subject.facts, subject.profile.flap_hours, subject.profile.flap_count
+    expected = f"fewer than {limit} link losses in {hours:g} h"
+    settled_at = facts.at - facts.uptime_s + SETTLING_AFTER_BOOT_S if facts.uptime_s else 0
+    events = [
+        event
+        for event in recent_events(facts, hours, "link")
+        if "carrier" in event.text.lower() or (event.at or settled_at) >= settled_at
+    ]
+    losses = Counter(event.device or "a port" for event in events)
+    faults = [
+        Fault(FAIL, f"{name} lost its link {count} times", _CABLE) for name, count in losses.items() if count >= limit
+    ]
+    if faults:
+        return combined(faults, expected, facts.log_source)
+    span_s = facts.at - subject.earlier.at if subject.earlier else 0
+    for port, counter, growth in _growth(subject) if span_s <= 3600 * hours else ():
+        if counter == _LINK_DOWNED:
+            text = f"{port.name} lost its link {counted(growth, 'time')} in {span_text(span_s)}"
+            faults.append(Fault(FAIL if growth >= limit else WARN, text, _CABLE))
+    if faults:
+        return combined(faults, expected)
+    if facts.ib_error:
+        return _unread(facts)
+    if not facts.ib and not losses:
+        return _NO_PORTS
+    totals = [port.errors.get(_LINK_DOWNED, 0) for port in facts.ib if port.errors is not None]
+    if facts.kernel_events is None and (not totals or max(totals) >= limit):
+        return Finding(UNKNOWN, "the kernel log could not be read", expected, None, LOG_ADVICE)
+    found = listed([f"{name} {count}" for name, count in losses.items()]) or "none"
+    return Finding(PASS, expected, expected, found, source=facts.log_source)
+
+
+def ib_errors(subject: Subject) -> Finding:
+    facts, expected = subject.facts, "no error counter grows"
+    if facts.ib_error:
+        return _unread(facts)
+    if not facts.ib:
+        return _NO_PORTS
+    counters = [port.errors for port in facts.ib if port.errors is not None]
+    if not counters:
+        return unreadable("the ports' error counters")
+    if not subject.earlier:
+        if any(errors.keys() - {_LINK_DOWNED} for errors in counters):
+            return Finding(SKIPPED, "first reading of the counters; the next check will show their growth", expected)
+        return Finding(PASS, expected, expected, "all are zero")
+    span_s = facts.at - subject.earlier.at
+    faults = [
+        Fault(WARN, f"{port.name} has {growth:,} new {counter} in {span_text(span_s)}", _CABLE)
+        for port, counter, growth in _growth(subject)
+        if counter != _LINK_DOWNED and growth > TOLERATED_PER_HOUR.get(counter, 0) * max(1, span_s / 3600)
+    ]
+    return combined(faults, expected) if faults else Finding(PASS, expected, expected, "no growth of note")
+
+
+def _growth(subject: Subject) -> Iterator[tuple[IbPort, str, int]]:
+    for port in subject.facts.ib:
+        before = subject.earlier.ports.get(port.name) if subject.earlier else None
+        for counter, count in (port.errors or {}).items():
+            if before is not None and count > before.get(counter, 0):
+                yield port, counter, count - before.get(counter, 0)
+
+
+def _unread(facts: NodeFacts) -> Finding:
+    advice = "An adapter's firmware may be stuck. Look at `dmesg`, and have the node rebooted."
+    return Finding(UNKNOWN, f"the ports could not be read: {facts.ib_error}", advice=advice)

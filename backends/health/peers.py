@@ -1,0 +1,162 @@
+"""What is usual among like nodes. A node's arrival or change costs the same in a fleet of any size."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from clusterconsole.backends.facts import NodeFacts
+
+MIN_NODES = 3
+MEMORY_TOLERANCE = 0.02
+
+# Nodes that differ in more than one of these are machines of another size, and not broken ones.
+_SIZE_TRAITS = ("threads", "memory", "gpu_count")
+_FLEET = ("fleet",)
+
+
+class Usual(NamedTuple):
+    value: Any
+    nodes: int
+
+
+class Norm(NamedTuple):
+    """By the names of `traits`. It holds only what more than half of three or more nodes agree on."""
+
+    usual: Mapping[str, Usual]
+    # The same without the counts, which change with every node that joins.
+    values: Mapping[str, Any]
+
+
+NO_NORM = Norm({}, {})
+
+
+def traits(facts: NodeFacts) -> dict[str, Hashable]:
+    """What like nodes should have in common. What could not be read is left out."""
+    gpus = [gpu for gpu in facts.gpus if not gpu.error]
+    active = [port for port in facts.ib if port.active]
+    bus, interfaces = facts.pci or (), facts.interfaces or ()
+    placed = [device for device in bus if device.kind not in ("ethernet", "nvme") and device.numa_node is not None]
+    found: dict[str, Hashable] = {
+        "cpu": (facts.cpu_sockets, facts.cpu_cores, facts.cpu_threads) if facts.cpu_threads else None,
+        "threads": facts.cpu_threads,
+        "memory": facts.memory_total_bytes and float(f"{facts.memory_total_bytes:.3g}"),
+        "swap": None if facts.swap_total_bytes is None else facts.swap_total_bytes > 0,
+        "kernel": facts.kernel,
+        "gpu_count": None if facts.gpu_error else len(facts.gpus),
+        "driver": facts.driver_version,
+        "vbios": _distinct(gpu.vbios for gpu in gpus),
+        "gpu_width": min((gpu.pcie_width for gpu in gpus if gpu.pcie_width), default=None),
+        "nvlinks": tuple(sorted(gpu.nvlinks_active for gpu in gpus if gpu.nvlinks_active is not None)) or None,
+        "ib_rates": None if facts.ib_error else tuple(sorted((port.rate_gbps or 0 for port in active), reverse=True)),
+        "ib_ports": None if facts.ib_error else tuple((port.name, port.rate_gbps) for port in active),
+        "ib_width": min((one.width for one in bus if one.kind == "infiniband" and one.width), default=None),
+        "firmware": _distinct(port.firmware for port in facts.ib),
+        "topology": tuple((device.address, device.numa_node) for device in placed) or None,
+        "nvme_count": None if facts.pci is None else sum(device.kind == "nvme" for device in bus),
+        "links_up": sum(bool(one.up) for one in interfaces if not one.rdma) if interfaces else None,
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+class _Member(NamedTuple):
+    traits: Mapping[str, Hashable]
+    machine: tuple[Hashable, ...]
+    # "" for a node without GPUs, and None where they could not be read.
+    gpu_model: str | None
+    # It has GPU software but shows no GPU, so its twins may know what it should have.
+    may_lack_gpus: bool
+    clock_offset_s: int
+
+    def groups(self) -> Iterable[tuple[Hashable, Mapping[str, Hashable]]]:
+        yield _FLEET, {"clock": self.clock_offset_s}
+        if self.gpu_model is not None:
+            yield self.twins(), {"gpu_model": self.gpu_model}
+            yield from ((key, self.traits) for key in self.likes(self.gpu_model))
+
+    def twins(self) -> Hashable:
+        return "twins", self.machine, self.traits.get("threads")
+
+    def likes(self, gpu_model: str | None) -> tuple[Hashable, Hashable]:
+        return (self.machine, gpu_model), (self.machine, gpu_model, self.traits.get("threads"))
+
+
+class Peers:
+    """Nodes are alike if they have the same machine, processor and GPU models."""
+
+    def __init__(self) -> None:
+        self._members: dict[str, _Member] = {}
+        self._tallies: dict[Hashable, dict[str, Counter[Any]]] = defaultdict(lambda: defaultdict(Counter))
+        self._norms: dict[Hashable, Norm] = {}
+
+    def put(self, name: str, facts: NodeFacts, clock_offset_s: float = 0.0) -> None:
+        models = Counter(gpu.name or gpu.vendor for gpu in facts.gpus if not gpu.error)
+        gpu_model = models.most_common(1)[0][0] if models else None if facts.gpus or facts.gpu_error else ""
+        may_lack_gpus = gpu_model is None or facts.gpu_driver_unused
+        machine = (facts.machine_model, facts.cpu_model)
+        member = _Member(traits(facts), machine, gpu_model, may_lack_gpus, round(clock_offset_s))
+        if member != self._members.get(name):
+            self.remove(name)
+            self._members[name] = member
+            self._count(member, 1)
+
+    def remove(self, name: str) -> None:
+        if member := self._members.pop(name, None):
+            self._count(member, -1)
+
+    def norm(self, name: str) -> Norm:
+        member = self._members[name]
+        gpu_model = member.gpu_model
+        if member.may_lack_gpus:
+            gpu_model = self._norm(member.twins()).values.get("gpu_model", gpu_model)
+        alike, same_size = member.likes(gpu_model)
+        norm = self._norm(alike)
+        differences = sum(
+            trait in member.traits and not _agree(trait, member.traits[trait], norm.values.get(trait))
+            for trait in _SIZE_TRAITS
+        )
+        return self._norm(same_size) if differences > 1 else norm
+
+    def clock_offset_s(self) -> float | None:
+        """That of the fleet as a whole, since the wrong clock may be this machine's."""
+        offset_s: float | None = self._norm(_FLEET).values.get("clock")
+        return offset_s
+
+    def _count(self, member: _Member, change: int) -> None:
+        for key, values in member.groups():
+            self._norms.pop(key, None)
+            for trait, value in values.items():
+                tally = self._tallies[key][trait]
+                tally[value] += change
+                if not tally[value]:
+                    del tally[value]
+
+    def _norm(self, key: Hashable) -> Norm:
+        if key not in self._norms:
+            tallies = self._tallies.get(key, {})
+            usual = {trait: found for trait, tally in tallies.items() if (found := _majority(trait, tally))}
+            self._norms[key] = Norm(usual, {trait: found.value for trait, found in usual.items()})
+        return self._norms[key]
+
+
+def _majority(trait: str, tally: Counter[Any]) -> Usual | None:
+    total = tally.total()
+    if total < MIN_NODES:
+        return None
+    if trait in ("memory", "clock"):
+        median = sorted(tally.elements())[total // 2]
+        found = Usual(median, sum(count for value, count in tally.items() if _agree(trait, value, median)))
+    else:
+        found = Usual(*tally.most_common(1)[0])
+    return found if 2 * found.nodes > total else None
+
+
+def _agree(trait: str, value: Any, usual: Any) -> bool:
+    if usual is None or trait not in ("memory", "clock"):
+        return bool(value == usual)
+    return bool(abs(value - usual) <= (1 if trait == "clock" else MEMORY_TOLERANCE * usual))
+
+
+def _distinct(versions: Iterable[str | None]) -> tuple[str, ...] | None:
+    return tuple(sorted(set(filter(None, versions)))) or None
