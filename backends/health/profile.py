@@ -56,7 +56,6 @@ class CommandCheck:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    name: str | None = None
     cpu_sockets: int | None = None
     cpu_cores: int | None = None
     cpu_threads: int | None = None
@@ -89,6 +88,9 @@ class Profile:
     deadline_s: float = 20
 
 
+NO_PROFILE = Profile()
+
+
 @dataclass(frozen=True, slots=True)
 class Profiles:
     """What one name or file says about all the nodes."""
@@ -100,6 +102,3 @@ class Profiles:
     own_checks: tuple[str, ...] = ()
     # What the user should hear about the file, such as rules that are not applied.
     notes: tuple[str, ...] = ()
-
-
-NO_PROFILE = Profile()

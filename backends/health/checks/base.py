@@ -68,6 +68,11 @@ def combined(faults: Sequence[Fault], expected: str | None, source: str | None =
     return Finding(status, summary, expected, listed(texts, MAX_IN_DETAIL, "; "), worst[0].advice, source, gpus)
 
 
+def with_detail(found: str, finding: Finding) -> str:
+    """Adds the faults that the summary had no room for."""
+    return found if finding.found == finding.summary else f"{found}: {finding.found}"
+
+
 def judge_each_gpu(
     subject: Subject, rule: Callable[[Gpu], Iterable[Fault]], fields: Sequence[str], well: str, lacking: str
 ) -> Finding:

@@ -24,6 +24,7 @@ from clusterconsole.backends.health.checks.base import (
     no_gpus,
     peers_have,
     size_text,
+    with_detail,
 )
 
 MAX_RETIRED_PAGES = 62
@@ -79,8 +80,8 @@ def gpu_count(subject: Subject) -> Finding:
         addresses = listed([device.address for device in absent])
         faults.append(Fault(FAIL, f"the driver shows {count} of {len(on_bus)} on the bus, not {addresses}", REBOOT))
     if faults:
-        finding = combined(faults, expected, facts.gpu_source)
-        return finding._replace(found=f"{sum(not gpu.error for gpu in facts.gpus)} respond: {finding.found}")
+        finding, working = combined(faults, expected, facts.gpu_source), sum(not gpu.error for gpu in facts.gpus)
+        return finding._replace(found=with_detail(f"{counted(working, 'GPU')} responding", finding))
     return Finding(
         PASS, f"{count} x {facts.gpus[0].name or 'GPU'}" if count else found, expected, found, None, facts.gpu_source
     )

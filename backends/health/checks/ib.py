@@ -25,6 +25,7 @@ from clusterconsole.backends.health.checks.base import (
     recent_events,
     span_text,
     unreadable,
+    with_detail,
 )
 from clusterconsole.backends.health.result import CheckStatus
 
@@ -77,7 +78,7 @@ def hw_ib(subject: Subject) -> Finding:
         return unreadable(f"the state of {listed(unread)}")
     if faults:
         finding = combined(faults, expected)
-        return finding._replace(found=f"{found}: {finding.found}")
+        return finding._replace(found=with_detail(found, finding))
     return Finding(PASS, found, expected, found) if active else Finding(SKIPPED, "no port is in use")
 
 

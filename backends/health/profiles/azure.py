@@ -1,0 +1,34 @@
+"""The built-in profiles: Azure's GPU sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from importlib import resources
+
+from clusterconsole.backends.health.profile import NO_PROFILE
+from clusterconsole.backends.health.profiles.rules import Edit
+from clusterconsole.backends.health.profiles.yamlform import KEYS, read_edit
+from clusterconsole.backends.yamlfile import YamlValue, parse_yaml
+
+
+def size_names() -> list[str]:
+    return list(_section("sizes"))
+
+
+def size_edit(name: str) -> Edit | None:
+    """Azure's own spelling, such as Standard_ND96isr_H100_v5, will do."""
+    size = _section("sizes").get(name.lower().removeprefix("standard_"))
+    return read_edit(size.mapping(KEYS)) if size else None
+
+
+def topology(family: str) -> Mapping[str, int]:
+    """Of "ndv4", "ndv5" or "ncv4". Empty for any other."""
+    places = _section("topologies").get(family)
+    return read_edit({"topology": places})(NO_PROFILE).topology if places else {}
+
+
+@functools.cache
+def _section(name: str) -> dict[str, YamlValue]:
+    text = resources.files(__package__).joinpath("azure.yaml").read_text(encoding="utf-8")
+    return parse_yaml(text, "azure.yaml").mapping()[name].mapping()
