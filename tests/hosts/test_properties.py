@@ -43,7 +43,9 @@ ENTRIES = st.lists(
 
 def written(entries, gap=" ", end="\n"):
     lines = (
-        gap.join(filter(None, [f"{user}@{host}" if user else host, slots and f"slots={slots}", port and f"port={port}"]))
+        gap.join(
+            filter(None, [f"{user}@{host}" if user else host, slots and f"slots={slots}", port and f"port={port}"])
+        )
         for host, user, port, slots in entries
     )
     return "".join(line + end for line in lines)
