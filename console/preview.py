@@ -9,26 +9,17 @@ from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.launch.describe import plan_record, plan_summary, process_lines
 from clusterconsole.backends.launch.environment import LAUNCHER, NODE, Variable
 from clusterconsole.backends.launch.plan import LaunchPlan
-from clusterconsole.backends.launch.preview import Finding, Preview
+from clusterconsole.backends.launch.preview import Preview, by_kind, kind_lines
 from clusterconsole.backends.launch.spec import EnvAction
 from clusterconsole.console.output import note, show, show_json
-
-# A thousand nodes can each have their own wording of one warning.
-MAX_WARNINGS_OF_A_KIND = 5
 
 
 def report_preflight(preview: Preview, quiet: bool) -> None:
     """Notes and warnings, on stderr. Failures are for `preview.refusal()`."""
     for text in () if quiet else preview.notes:
         note(text)
-    kinds: dict[str, list[Finding]] = {}
-    for finding in preview.warnings:
-        kinds.setdefault(finding.id, []).append(finding)
-    for kind, warnings in kinds.items():
-        for finding in warnings[:MAX_WARNINGS_OF_A_KIND]:
-            note(f"Warning: {finding.text} [{kind}]" + (f"\n  {finding.advice}" if finding.advice else ""), "warn")
-        if rest := warnings[MAX_WARNINGS_OF_A_KIND:]:
-            note(f"Warning: more of [{kind}] on {fold(node for finding in rest for node in finding.nodes)}", "warn")
+    for warnings in by_kind(preview.warnings):
+        note("\n".join(kind_lines(warnings, "Warning: ")), "warn")
     unknown = [finding for finding in preview.findings if finding.status is CheckStatus.UNKNOWN]
     if unknown and not quiet:
         checks = ", ".join(dict.fromkeys(finding.id for finding in unknown))

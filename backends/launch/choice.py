@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from clusterconsole.backends.health.result import Survey
+from clusterconsole.backends.health.result import NodeHealth, Survey
 from clusterconsole.backends.hosts.exclusions import is_whole_node
-from clusterconsole.backends.launch.candidate import UNREACHABLE, Brief, Candidate, about, assess, visit
+from clusterconsole.backends.launch.candidate import UNREACHABLE, Brief, Candidate, Visit, about, assess, visit
 from clusterconsole.backends.launch.preview import Finding, NodePreview, Role, failure
+from clusterconsole.backends.records import MalformedRecord
 from clusterconsole.backends.transport.pool import SessionPool
 from clusterconsole.backends.transport.target import NodeError
 
@@ -23,6 +24,8 @@ class Choice:
         self._brief, self._pool, self._survey = brief, pool, survey
         self._hosts = {host.name: host for host in brief.selection.hosts}
         self._prefer = prefer
+        self._healths: dict[str, NodeHealth] = {}
+        self._visits: dict[str, asyncio.Task[Visit]] = {}
         # Why each node was left out on purpose.
         self.excluded = {name: reason for name in self._hosts if (reason := self._why_excluded(name))}
         self.candidates: dict[str, Candidate] = {}
@@ -47,14 +50,18 @@ class Choice:
 
     async def make(self) -> None:
         self._refuse_outside_allocation()
-        extra = 0
-        while unasked := [name for name in self._in_line(extra) if name not in self.candidates]:
-            await self._ask(unasked)
-            if all(name in self.candidates for name in self._in_line(0)):
-                break
-            # On a cluster that is mostly busy, one node at a time would take a round for each.
-            extra = 2 * extra + PEERS
-        usable = self._in_line(0)
+        peer_count = PEERS
+        try:
+            while needed := [name for name in self._in_line() if name not in self.candidates]:
+                if unasked := [name for name in needed if name not in self._healths]:
+                    await self._ask(unasked, peer_count)
+                    # On a cluster that is mostly busy, a fixed number would take a round for every few nodes.
+                    peer_count *= 2
+                await self._settle(needed, None)
+            await self._settle(list(self._visits), PEER_WAIT_S)
+        finally:
+            await _cancel(self._visits.values())
+        usable = self._in_line()
         unusable = [name for name in self._order if name in self.obstacles][: self.wanted - len(usable)]
         taken = {*usable, *unusable}
         self.chosen = _keeping_places([name for name in self._order if name in taken], self._prefer)
@@ -63,8 +70,8 @@ class Choice:
         chosen = set(self.chosen)
         return {name: self._preview(name, name in chosen) for name in self._hosts}
 
-    def _in_line(self, extra: int) -> list[str]:
-        return [name for name in self._order if name not in self.obstacles][: self.wanted + extra]
+    def _in_line(self) -> list[str]:
+        return [name for name in self._order if name not in self.obstacles][: self.wanted]
 
     def _why_excluded(self, name: str) -> str | None:
         for exclusion in self._brief.exclusions.get(name, ()):
@@ -80,47 +87,52 @@ class Choice:
                 {name: [about(name, outside, spec)] for name in self._order if name not in allocation}
             )
 
-    async def _ask(self, needed: list[str]) -> None:
-        known = {*needed, *self.candidates, *self.obstacles}
-        peers = [name for name in self._order if name not in known][:PEERS]
-        names = await self._connect(needed, peers)
-        if not names:
-            return
-        visits, healths = await asyncio.gather(
-            self._pool.each(names, lambda s: visit(s, self._hosts[s.name], self._brief, self._is_by_ssh(s.name))),
-            self._survey(names),
-        )
-        for name, seen in visits.items():
-            health = healths[name]
-            if isinstance(seen, NodeError):
-                self._unreachable(name, seen.reason, seen.advice)
-            elif health.facts is None:
-                self._unreachable(name, health.error or "it could not be read", health.advice)
-            else:
-                candidate = self.candidates[name] = assess(seen, health, health.facts, self._brief)
-                if candidate.obstacles:
-                    self.obstacles[name] = candidate.obstacles
+    async def _ask(self, needed: list[str], peer_count: int) -> None:
+        known = {*needed, *self._healths, *self.obstacles}
+        peers = [name for name in self._order if name not in known][:peer_count]
+        # Connecting is a step of its own, so that a node that is down is not tried again by each later one.
+        connecting = {name: asyncio.create_task(self._connect(name)) for name in (*needed, *peers)}
+        try:
+            await asyncio.wait([connecting[name] for name in needed])
+            await asyncio.wait(connecting.values(), timeout=PEER_WAIT_S)
+            if names := [name for name, task in connecting.items() if task.done() and task.result()]:
+                self._healths.update(await self._survey(names))
+        finally:
+            await _cancel(connecting.values())
 
-    async def _connect(self, needed: list[str], peers: list[str]) -> list[str]:
-        """Those that answered. A node that is down is tried once here, and not again by each step."""
-        connected = set()
+    async def _connect(self, name: str) -> bool:
+        try:
+            session = await self._pool.session(name)
+        except NodeError as error:
+            self._unreachable(name, error.reason, error.advice)
+            return False
+        self._visits[name] = asyncio.create_task(visit(session, self._hosts[name], self._brief, self._is_by_ssh(name)))
+        return True
 
-        async def connect(name: str) -> None:
+    async def _settle(self, names: list[str], limit_s: float | None) -> None:
+        """Judge those of the nodes that answer within the limit."""
+        visits = {name: self._visits[name] for name in names if name in self._visits and name in self._healths}
+        if visits:
+            await asyncio.wait(visits.values(), timeout=limit_s)
+        for name in (name for name, task in visits.items() if task.done()):
+            health = self._healths[name]
             try:
-                await self._pool.session(name)
-                connected.add(name)
+                seen = self._visits.pop(name).result()
             except NodeError as error:
                 self._unreachable(name, error.reason, error.advice)
+            except MalformedRecord as error:
+                self._unreachable(name, error.message, None)
+            else:
+                self._judge(seen, health)
 
-        optional = asyncio.gather(*map(connect, peers))
-        try:
-            await asyncio.gather(*map(connect, needed))
-            await asyncio.wait([optional], timeout=PEER_WAIT_S)
-        finally:
-            optional.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await optional
-        return [name for name in (*needed, *peers) if name in connected]
+    def _judge(self, seen: Visit, health: NodeHealth) -> None:
+        name = seen.host.name
+        if health.facts is None:
+            self._unreachable(name, health.error or "it could not be read", health.advice)
+            return
+        candidate = self.candidates[name] = assess(seen, health, health.facts, self._brief)
+        if candidate.obstacles:
+            self.obstacles[name] = candidate.obstacles
 
     def _is_by_ssh(self, name: str) -> bool:
         """Otherwise the agent's SSH_CONNECTION is that of the user's own login."""
@@ -137,6 +149,13 @@ class Choice:
         if not (candidate := self.candidates.get(name)):
             return NodePreview(name, role, reason)
         return NodePreview(name, role, reason, candidate.allotment.cells(), candidate.visit.environment)
+
+
+async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _keeping_places(names: list[str], earlier: Sequence[str]) -> list[str]:

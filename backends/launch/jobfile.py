@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from clusterconsole.backends.yamlfile import YamlValue, read_yaml
 FORMAT = 1
 
 T = TypeVar("T")
+# A command that was pasted from a shell script keeps its `\` line ends, which YAML may have folded into one line.
+_CONTINUATION = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*"|\\.)|\s\\\s""", re.DOTALL)
 _ACTIONS = tuple(map(str, EnvAction))
 
 
@@ -60,6 +63,10 @@ def load(path: str | Path) -> JobFile:
     env = [edit for file in _many(entries.get("env_files")) for edit in _at(file, read_env_file, _path(file))]
     env += _edits(entries["env"], None) if "env" in entries else []
     options.update(_overrides(entries.get("overrides"), env))
+    if "hostfile" in entries and "nodes" in entries:
+        raise entries["nodes"].error(
+            "hostfile and nodes both list the nodes", "To take some of a hostfile, use include."
+        )
     nodes = {field: read(entries[key]) for key, (field, read) in _NODE_KEYS.items() if key in entries}
     return JobFile({**options, "env": tuple(env)}, nodes)
 
@@ -151,8 +158,7 @@ def _words(value: YamlValue) -> tuple[str, ...]:
     if isinstance(value.content, list):
         return _texts(value)
     try:
-        # A command that was pasted from a shell script keeps its line continuations, which YAML may have folded.
-        return tuple(shlex.split(_text(value).replace(" \\\n", " ").replace(" \\ -", " -")))
+        return tuple(shlex.split(_CONTINUATION.sub(lambda match: match[1] or " ", _text(value))))
     except ValueError as error:
         advice = "Close the quote, or write a list with one word in each entry."
         raise value.error(f"cannot split {value.key} into words: {str(error).lower()}", advice) from error

@@ -1,4 +1,4 @@
-"""From a spec and a selection to a checked plan. All nodes are asked at once, in five round trips."""
+"""From a spec to a checked plan. All nodes are asked at once: three requests each, and two more of the master."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from clusterconsole.backends.launch.fabric import fabric_findings
 from clusterconsole.backends.launch.masks import MASK_NAMES
 from clusterconsole.backends.launch.master import ADDRESS, PORT, is_loopback, prove_master
 from clusterconsole.backends.launch.modes import Planner
-from clusterconsole.backends.launch.preview import Finding, Preview, failure, folded, on_nodes, warning
+from clusterconsole.backends.launch.preview import NODES, Finding, Preview, failure, folded, on_nodes, warning
 from clusterconsole.backends.launch.readiness import node_findings, peer_findings
 from clusterconsole.backends.launch.spec import LaunchSpec
 from clusterconsole.backends.transport.pool import SessionPool
@@ -67,12 +67,10 @@ async def prepare_launch(
 def _choice_findings(choice: Choice, selection: Selection) -> Iterator[Finding]:
     usable = [name for name in choice.chosen if name not in choice.obstacles]
     if not choice.wanted:
-        yield failure("nodes", "every node is excluded", "See `clusterconsole exclusions`.", ignorable=False)
+        yield failure(NODES, "every node is excluded", "See `clusterconsole exclusions`.", ignorable=False)
     elif selection.num_nodes and len(usable) < choice.wanted:
         message = f"{choice.wanted} nodes are asked for, and only {len(usable)} can be used"
-        # It is not what stops the launch while the unusable nodes' own failures do, which can be ignored.
-        enough = len(choice.chosen) == choice.wanted
-        yield warning("nodes", message) if enough else failure("nodes", message, ignorable=False)
+        yield failure(NODES, message, ignorable=len(choice.chosen) == choice.wanted)
     chosen = set(choice.chosen)
     if len(usable) < choice.wanted:
         for name, obstacles in choice.obstacles.items():
@@ -86,7 +84,7 @@ def _spec_findings(brief: Brief, nodes: Sequence[Candidate]) -> Iterator[Finding
     names = {host.name for host in brief.selection.hosts}
     strangers = [nodes for nodes, members in brief.members.items() if not members]
     for nodeset in sorted([*strangers, *(brief.spec.devices.keys() - names)]):
-        yield warning("nodes", f"the settings for {nodeset} apply to none of the selected nodes")
+        yield warning(NODES, f"the settings for {nodeset} apply to none of the selected nodes")
     if any(edit.scheduler_host and edit.name in MASK_NAMES for edit in brief.spec.env):
         unguarded = [n.name for n in nodes if n.facts.gpus and not n.visit.masks.granted and not n.facts.confined]
         if unguarded:

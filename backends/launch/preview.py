@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from clusterconsole.backends.errors import ClusterConsoleError
@@ -14,6 +14,9 @@ from clusterconsole.backends.launch.environment import Environment, Variable
 from clusterconsole.backends.launch.plan import LaunchPlan
 from clusterconsole.backends.launch.spec import LaunchSpec
 from clusterconsole.backends.records import TextEnum
+
+NODES = "nodes"
+MAX_SHOWN_OF_A_KIND = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +57,25 @@ def folded(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     order = (CheckStatus.FAIL, CheckStatus.WARN, CheckStatus.UNKNOWN, CheckStatus.PASS)
     merged = (dataclasses.replace(finding, nodes=tuple(nodes)) for finding, nodes in groups.items())
     return tuple(sorted(merged, key=lambda finding: order.index(finding.status)))
+
+
+def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:
+    kinds: dict[str, list[Finding]] = {}
+    for finding in findings:
+        kinds.setdefault(finding.id, []).append(finding)
+    return list(kinds.values())
+
+
+def kind_lines(findings: Sequence[Finding], prefix: str = "") -> list[str]:
+    """Findings of one id, each advice once. A thousand nodes can each have their own wording of one fault."""
+    lines = []
+    shown, rest = findings[:MAX_SHOWN_OF_A_KIND], findings[MAX_SHOWN_OF_A_KIND:]
+    for advice in dict.fromkeys(finding.advice for finding in shown):
+        lines += [f"{prefix}{finding.text} [{finding.id}]" for finding in shown if finding.advice == advice]
+        lines += [f"  {advice}"] if advice else []
+    if rest:
+        lines.append(f"{prefix}{fold(node for finding in rest for node in finding.nodes)}: likewise [{rest[0].id}]")
+    return lines
 
 
 class DeviceState(TextEnum):
@@ -125,10 +147,9 @@ class Preview:
     def refusal(self) -> ClusterConsoleError:
         """Every failure with its advice, as one error."""
         lines = ["preflight refused the launch, and no rank was started"]
-        for finding in self.failures:
-            lines.append(f"  {finding.text} [{finding.id}]")
-            if finding.advice:
-                lines.append(f"    {finding.advice}")
-        flags = " ".join(dict.fromkeys(f"--ignore {finding.id}" for finding in self.failures))
+        for findings in by_kind(self.failures):
+            lines += (f"  {line}" for line in kind_lines(findings))
+        # Too few nodes is only what the other failures add up to.
+        flags = " ".join(dict.fromkeys(f"--ignore {found.id}" for found in self.failures if found.id != NODES))
         can_ignore = self.plan is not None and all(finding.ignorable for finding in self.failures)
         return ClusterConsoleError("\n".join(lines), f"To launch anyway, add {flags}" if can_ignore else None)
