@@ -46,7 +46,7 @@ class DeviceGrid(Table[str]):
         super().__init__(id="grid")
         self.folded: bool | None = None
         self.rows: dict[str, list[str]] = {}
-        self._nodes: Mapping[str, NodePreview] = {}
+        self._previews: Mapping[str, NodePreview] = {}
         self._picked: Mapping[str, tuple[int, ...]] = {}
         self._labels: dict[str, str] = {}
         self._slots: list[int] = []
@@ -55,7 +55,7 @@ class DeviceGrid(Table[str]):
 
     @property
     def is_folded(self) -> bool:
-        return len(self._nodes) > FOLD_ABOVE if self.folded is None else self.folded
+        return len(self._previews) > FOLD_ABOVE if self.folded is None else self.folded
 
     @property
     def slot(self) -> int | None:
@@ -63,16 +63,16 @@ class DeviceGrid(Table[str]):
 
     def chosen(self, name: str) -> tuple[int, ...]:
         """A choice shows at once, before preflight has been asked about it."""
-        return self._picked.get(name, tuple(cell.slot for cell in self._nodes[name].devices if cell.chosen))
+        return self._picked.get(name, tuple(cell.slot for cell in self._previews[name].devices if cell.chosen))
 
     def chosen_with(self, name: str, slot: int, on: bool) -> tuple[int, ...]:
         chosen = self.chosen(name)
         return tuple(
-            cell.slot for cell in self._nodes[name].devices if (on if cell.slot == slot else cell.slot in chosen)
+            cell.slot for cell in self._previews[name].devices if (on if cell.slot == slot else cell.slot in chosen)
         )
 
     def present(self, nodes: Mapping[str, NodePreview], picked: Mapping[str, tuple[int, ...]]) -> None:
-        self._nodes, self._picked = nodes, picked
+        self._previews, self._picked = nodes, picked
         groups: dict[object, list[str]] = {}
         for name, node in nodes.items():
             kind = (node.role, node.reason, tuple(self._marks(name).items())) if self.is_folded else name
@@ -111,12 +111,12 @@ class DeviceGrid(Table[str]):
         self.show(list(self.rows), self._row_cells)
 
     def _marks(self, name: str) -> dict[int, Span]:
-        node, chosen = self._nodes[name], self.chosen(name)
+        node, chosen = self._previews[name], self.chosen(name)
         on = _ON if node.role is Role.USED else (_ON[0], "faint")
         return {cell.slot: _MARKS.get(cell.state) or (on if cell.slot in chosen else _OFF) for cell in node.devices}
 
     def _row_cells(self, key: str) -> Sequence[Cell]:
-        node, marks = self._nodes[key], self._marks(key)
+        node, marks = self._previews[key], self._marks(key)
         label = (self._labels[key], "" if node.role is Role.USED else "dim")
         if node.role is Role.USED:
             remark = (f" {len(self.chosen(key)) * len(self.rows[key]):,}", "")

@@ -190,6 +190,8 @@ class LogLines(Canvas, can_focus=True):
             row = self.view.row(number)
             role = "fail" if is_error(row.text) else "warn" if row.note else ""
             spans = log_spans(b"-- %s --" % row.text if row.note else row.text, role)
+            if self.view.hides_frames_of(row):
+                spans.append(("  … enter shows the frames", "dim"))
             if row.cut_bytes:
                 spans.append((f" … {units.size(row.cut_bytes)}B more; a saved log has it all", "warn"))
             self._rows[number] = (row, spans)

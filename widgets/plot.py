@@ -12,6 +12,7 @@ from clusterconsole.widgets.panes import Pane
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _GAP = 3
+_HEADROOM = 1.25
 _NOTHING = "No loss or throughput in the log so far. Lines such as “step 10 loss 2.3” are plotted here."
 
 
@@ -36,6 +37,8 @@ def curve(values: Sequence[float], width: int, height: int, role: str, *, from_z
     """The whole run, with its range at the left. A column shows its highest value, or a cross if one is not finite."""
     finite = [value for value in values if math.isfinite(value)] or [0.0]
     low, high = min(0.0, *finite) if from_zero else min(finite), max(finite)
+    # A steady value then shows as a level, and not as a full box.
+    high *= _HEADROOM if from_zero and 0 < high < 1e300 else 1
     labels = {height - 1: amount(low), 0: amount(high)}
     margin = max(map(len, labels.values()))
     count = max(1, width - margin - 1)
@@ -62,14 +65,14 @@ class Plots(Canvas, can_focus=True):
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
         metrics = self.metrics
-        series = [("loss", metrics.losses, "ramp3"), (metrics.unit or "", metrics.throughputs, "ramp1")]
+        series = [("loss", metrics.losses, "ramp3"), (metrics.unit or "", metrics.throughputs, "ramp0")]
         if not (series := [entry for entry in series if entry[1]]):
             return wrap([(_NOTHING, "dim")], width)
         each = (width - _GAP * (len(series) - 1)) // len(series)
         rows: list[list[Span]] = [[] for _ in range(height)]
         for name, values, role in series:
             plot = curve(values, each, max(1, height - 1), role, from_zero=name != "loss")
-            for row, part in zip(rows, [*plot, fit([(name, "dim")], each, right=True)], strict=False):
+            for row, part in zip(rows, [*plot, fit([(f"{name:^{each}}", "dim")], each)], strict=False):
                 row += [(" " * _GAP, ""), *part] if row else part
         return rows
 

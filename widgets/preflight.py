@@ -43,7 +43,7 @@ def roles_line(preview: Preview) -> Line:
     return joined([(f"{roles.count(role):,} {role}", "dim")] for role in Role if role in roles)
 
 
-def finding_lines(findings: Iterable[Finding], *, advice: bool = True) -> list[Line]:
+def _finding_lines(findings: Iterable[Finding], *, advice: bool = True) -> list[Line]:
     lines: list[Line] = []
     for finding in findings:
         mark, role = glyphs.glyph(finding.status)
@@ -57,12 +57,18 @@ def finding_lines(findings: Iterable[Finding], *, advice: bool = True) -> list[L
     return lines
 
 
+def doubt_lines(preview: Preview) -> list[Line]:
+    """For the question before a launch."""
+    doubts = [finding for finding in preview.findings if finding.status is not CheckStatus.PASS]
+    return [[], *_finding_lines(doubts, advice=False)] if doubts else []
+
+
 def preflight_lines(preview: Preview) -> list[Line]:
     """What is wrong, what was left out, and then what is well."""
     passed = [finding for finding in preview.findings if finding.status is CheckStatus.PASS]
-    lines = finding_lines(finding for finding in preview.findings if finding.status is not CheckStatus.PASS)
+    lines = _finding_lines(finding for finding in preview.findings if finding.status is not CheckStatus.PASS)
     lines += [[(f"{glyphs.QUIET[0]} ", "label"), note] for note in preview.notes]
-    return lines + finding_lines(passed)
+    return lines + _finding_lines(passed)
 
 
 def plan_lines(preview: Preview, node: NodePlan) -> list[Line]:

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Sequence
 
 from clusterconsole.backends.jobs.status import JobState, JobStatus, PartStatus, RankStatus
-from clusterconsole.backends.state import NO_READING, FleetState, mean, total
+from clusterconsole.backends.state import HISTORY_S, NO_READING, FleetState, mean, total
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line, Span, joined, width_of
@@ -65,6 +65,8 @@ class RanksPane(Pane):
         self._parts: dict[str, PartStatus] = {}
         self._states: dict[str, list[str]] = {}
         self._order: list[str] = []
+        self._remarks: dict[str, Span] = {}
+        self._ended = False
         self._fleet = FleetState()
         self._gpu_pct: deque[float | None] = deque(maxlen=600)
         self._ib_pct: deque[float | None] = deque(maxlen=600)
@@ -90,6 +92,8 @@ class RanksPane(Pane):
         self._states = {part.node: [rank_state(part, rank, victims) for rank in part.ranks] for part in job.parts}
         # In rank order, but a node in trouble is never out of sight.
         self._order = sorted(self._parts, key=lambda node: min(_ORDER[self._worst(node)], _ORDER["victim"]))
+        self._remarks = {part.node: self._remark(part, self._states[part.node]) for part in job.parts}
+        self._ended = job.state.ended
         counts = Counter(state for states in self._states.values() for state in states)
         tally = [[MARKS[state], (f" {counts[state]:,} {_noun(state, counts[state])}", "dim")] for state in MARKS]
         found = [entry for state, entry in zip(MARKS, tally, strict=True) if counts[state]]
@@ -107,30 +111,41 @@ class RanksPane(Pane):
             return
         most = max(map(len, self._states.values()))
         last_rank = sum(map(len, self._states.values()))
+        remark_width = min(24, max(len(text) for text, _ in self._remarks.values()))
+        titled = self.size.height > len(self._order) + 2
         columns = [
-            Column(width=min(24, max(map(len, self._parts)))),
-            Column(width=2 * len(str(last_rank)) + 2, right=True, gap=1),
+            Column("NODE" * titled, min(24, max(4, *map(len, self._parts)))),
+            Column("RANKS" * titled, max(5, 2 * len(str(last_rank)) + 2), right=True, gap=1),
             Column(width=most if 0 < most <= MAX_RANK_CELLS else 1),
         ]
-        spare = self.size.width - 4 - sum(column.width + column.gap for column in columns)
-        spark = max(0, min(30, spare - 36)) if self._gpu_pct else 0
-        activity = [Column(width=spark + 4, right=True), Column(width=8, right=True)] if self._gpu_pct else []
-        self.table.columns = [*columns, *activity, Column()]
-        self.table.show(self._order, lambda node: self._cells(node, spark))
+        figures = [Column("GPU" * titled, 4, right=True), Column("IB" * titled, 8, right=True)]
+        figures = figures if self._gpu_pct and not self._ended else []
+        spare = self.size.width - 5 - remark_width - sum(column.width + column.gap for column in columns + figures)
+        spark = max(0, min(HISTORY_S, spare - 2)) if self._gpu_pct else 0
+        self.table.columns = [
+            *columns,
+            *[Column(width=spark, gap=1 if figures else 2)] * bool(spark),
+            *figures,
+            Column(),
+        ]
+        self.table.show(self._order, lambda node: self._cells(node, spark, bool(figures)))
+        if not self.table.has_focus and self._remarks[self._order[0]][0]:
+            self.table.go_to(self._order[0])
         self._totals.show([self._totals_line()] if self._gpu_pct else [])
 
-    def _cells(self, node: str, spark: int) -> Sequence[Cell]:
+    def _cells(self, node: str, spark: int, figures: bool) -> Sequence[Cell]:
         part, states = self._parts[node], self._states[node]
         numbers = dict.fromkeys(rank.rank for rank in (*part.ranks[:1], *part.ranks[-1:]))
         marks = [MARKS[state] for state in (states if 0 < len(states) <= MAX_RANK_CELLS else [self._worst(node)])]
         cells: list[Cell] = [node, ("r" + "-".join(map(str, numbers)), "dim"), marks]
-        if self._gpu_pct:
-            reading = self._fleet.live(node) if node in self._fleet.nodes else None
-            gpus = self._gpus_of(node)
-            shares = [_share(moment.gpus, gpus) for moment in reading.history[-spark:]] if reading else []
-            cells.append([*glyphs.sparkline(shares, spark), (f"{units.percent(self._gpu_now(node)):>4}", "")])
+        reading = self._fleet.live(node) if node in self._fleet.nodes else None
+        if spark:
+            gpus, moments = self._gpus_of(node), reading.history[-spark:] if reading else ()
+            cells.append(glyphs.sparkline([_share(moment.gpus, gpus) for moment in moments], spark))
+        if figures:
+            cells.append(units.percent(self._gpu_now(node)))
             cells.append((units.bit_rate(reading.load.ib_bytes_per_s if reading else None), "dim"))
-        return [*cells, self._remark(part, states)]
+        return [*cells, self._remarks[node]]
 
     def _remark(self, part: PartStatus, states: list[str]) -> Span:
         if part.error:
@@ -144,6 +159,7 @@ class RanksPane(Pane):
 
     def _totals_line(self) -> Line:
         gpu, ib = f" {units.percent(self._gpu_pct[-1])}", f" {units.bit_rate(self._ib_bytes_per_s)}"
+        gpu, ib = ("", "") if self._ended else (gpu, ib)
         spark = max(0, (self.size.width - width_of(["  GPU ", " 100%", "   IB ", " 1.0 Tb/s"])) // 2)
         gpus, ports = (
             glyphs.sparkline((None if pct is None else pct / 100 for pct in history), min(spark, len(history)))

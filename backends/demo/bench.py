@@ -30,7 +30,7 @@ class SimulatedBench(Bench):
         request.cancelled.wait(_RUN_S)
         self._hardware.look()
         printed = (_PROGRAMS[command["argv"][0]](self._hardware, command) for command in commands)
-        return [{"exit_code": 0, "output": "\n".join(lines)} for lines in printed]
+        return [{"exit_code": 0, "output": "\n".join(lines), "pid": None} for lines in printed]
 
 
 def _near(figure: float) -> str:

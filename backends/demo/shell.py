@@ -7,6 +7,7 @@ import shlex
 from clusterconsole.backends.agent.probes.programs import Ran
 from clusterconsole.backends.demo.hardware import Hardware
 from clusterconsole.backends.demo.programs import PROGRAMS, run_program
+from clusterconsole.backends.transport.tracing import TRACE
 
 _ADVICE = f"This node is simulated, and runs only {', '.join(PROGRAMS)}; one at a time.\n"
 GREETING = f"{_ADVICE}Leave with exit.\n"
@@ -16,7 +17,7 @@ _BAD_SYNTAX = 2
 
 
 def run_command(hardware: Hardware, command: str) -> Ran:
-    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer = shlex.shlex(command.removeprefix(TRACE), posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     try:
         argv = list(lexer)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from itertools import compress
 
 from clusterconsole.backends.jobs.logstore import Block, LogStore
-from clusterconsole.backends.jobs.logstore_views import PartialView
+from clusterconsole.backends.jobs.logstore_views import PartialView, Row
 
 # Equal lines further apart than this, in time or in the log, are separate events.
 WINDOW_S = 30.0
@@ -26,6 +26,8 @@ _OWN_MARKS = re.compile(
 )
 # NCCL starts each line with the host's name.
 _NCCL_HOST = re.compile(rb"^\S+(?= NCCL )", re.MULTILINE)
+_TRACEBACK = b"Traceback (most recent call last):"
+MAX_TRACEBACK_LINES = 2000
 
 
 class _Group:
@@ -41,7 +43,10 @@ class _Group:
 
 
 class FoldedView(PartialView):
-    """A rank's nth copy of a line joins the other ranks' nth, so what one rank repeats is never hidden."""
+    """A rank's nth copy of a line joins the other ranks' nth, so what one rank repeats is never hidden.
+
+    The frames of a traceback are left out: folded line by line, different tracebacks would run into each other.
+    """
 
     def __init__(self, store: LogStore) -> None:
         super().__init__(store)
@@ -50,6 +55,11 @@ class FoldedView(PartialView):
         self._final_blocks = 0
         self._groups: deque[_Group] = deque()
         self._by_text: dict[int, list[_Group]] = {}
+        # For each source that is in a traceback, how its frames start and how many lines there have been.
+        self._tracebacks: dict[int, tuple[bytes, int]] = {}
+
+    def hides_frames_of(self, row: Row) -> bool:
+        return row.text.endswith(_TRACEBACK)
 
     def _examine(self, index: int, block: Block) -> int:
         if index == len(self._counts):
@@ -60,12 +70,25 @@ class FoldedView(PartialView):
         data = b"\n".join(block.lines[done:])
         data = _OWN_MARKS.sub(b"", data)
         texts = (_NCCL_HOST.sub(b"", data) if b" NCCL " in data else data).split(b"\n")
+        careful = bool(self._tracebacks) or _TRACEBACK in data
         for run, (source, lines) in enumerate(block.runs()):
             for line in range(max(done, lines.start), lines.stop):
+                if careful and self._is_frame(source, texts[line - done]):
+                    counts.append(0)
+                    continue
                 # A hash, since the line itself may be megabytes.
                 self._place(hash(texts[line - done]) ^ block.notes[run], block.times[run], 1 << source, counts)
         self._forget_old()
         return len(counts) - counts.count(0)
+
+    def _is_frame(self, source: int, text: bytes) -> bool:
+        start, count = self._tracebacks.pop(source, (b"", MAX_TRACEBACK_LINES))
+        if count < MAX_TRACEBACK_LINES and text.startswith(start):
+            self._tracebacks[source] = start, count + 1
+            return True
+        if text.endswith(_TRACEBACK) and len(text) < 200:
+            self._tracebacks[source] = text.removesuffix(_TRACEBACK) + b"  ", 0
+        return False
 
     def _place(self, text: int, at: float, source: int, counts: array[int]) -> None:
         if (groups := self._by_text.get(text)) is None:

@@ -53,6 +53,10 @@ class LogView:
         """Whether all of this source's lines belong here, the unfinished one too."""
         return True
 
+    def hides_frames_of(self, row: Row) -> bool:
+        """Whether the row starts a traceback whose frames this view leaves out."""
+        return False
+
     def row(self, number: int) -> Row:
         index = self._block_of(number)
         block, shown = self._cached(index)

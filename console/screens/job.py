@@ -91,7 +91,8 @@ class JobScreen(ReadingScreen):
         self._show_verdict()
         if self.is_active:
             self.console_app.look_at(self._ranks.table.visible_keys)
-        self.set_class(self.size.height >= (40 if len(job.parts) > 4 else 50), "-tall")
+        self.set_class(self.size.height >= 40, "-tall")
+        self.set_class(len(job.parts) > 6, "-many-nodes")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         job = self.job

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Sequence
 
+from clusterconsole.backends.cluster.facade import Cluster
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.status import Ending, JobStatus
 from clusterconsole.backends.jobs.stop import unconfirmed
+from clusterconsole.backends.launch.preview import Finding, Preview
 from clusterconsole.console.screens.base import ConsoleScreen
 from clusterconsole.widgets import units
-from clusterconsole.widgets.ink import labelled
-from clusterconsole.widgets.preflight import finding_lines, target_rows
+from clusterconsole.widgets.ink import Line, labelled
+from clusterconsole.widgets.preflight import doubt_lines, target_rows
+
+# After a question has been open for this long, the nodes are checked again before the job starts.
+PREVIEW_LASTS_S = 20.0
 
 
 def once(screen: ConsoleScreen, what: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -54,21 +60,55 @@ async def relaunch_job(screen: ConsoleScreen, job_id: str) -> JobStatus | None:
     if not job.state.ended:
         raise ClusterConsoleError(f"{job.name} is {job.state}", "Stop it first.")
     blamed = (await call(lambda cluster: cluster.jobs.why(job_id))).blamed_nodes
-    preview = await call(lambda cluster: cluster.jobs.relaunch_preview(job_id, exclude_blamed=bool(blamed)))
-    if not preview.ready or not preview.plan:
-        reasons = "\n".join(" ".join(filter(None, (f"{each.text}.", each.advice))) for each in preview.failures)
-        raise ClusterConsoleError(reasons)
-    before = set(job.nodes)
-    spares = [node.node for node in preview.plan.nodes if node.node not in before]
-    lines = labelled(
-        [
+
+    async def look(cluster: Cluster) -> Preview:
+        preview = await cluster.jobs.relaunch_preview(job_id, exclude_blamed=True)
+        if preview.plan and not preview.ready:
+            # With the nodes given, a change of size is only a warning, which the user can weigh.
+            selection = (await cluster.jobs.catalog.latest(job_id)).selection
+            preview = await cluster.jobs.relaunch_preview(job_id, exclude_blamed=True, selection=selection)
+        if not preview.ready:
+            raise refusal(preview.failures)
+        return preview
+
+    async def agrees(preview: Preview) -> bool:
+        assert preview.plan
+        before = set(job.nodes)
+        spares = [node.node for node in preview.plan.nodes if node.node not in before]
+        changes: list[tuple[str, Line | None]] = [
             ("Exclude", [(fold(blamed), "warn bold"), ", until you include it again"] if blamed else None),
             ("Spare", [(fold(spares), "accent bold")] if spares else None),
-            *target_rows(preview.plan),
         ]
-    )
-    lines += [[], *finding_lines(preview.warnings, advice=False)] if preview.warnings else []
-    heading = f"Relaunch {job.name}{' on a spare' * bool(spares)}?"
-    if not await screen.confirm(heading, lines, "Relaunch", danger=False):
+        lines = [*labelled([*changes, *target_rows(preview.plan)]), *doubt_lines(preview)]
+        return await screen.confirm(
+            f"Relaunch {job.name}{' on a spare' * bool(spares)}?", lines, "Relaunch", danger=False
+        )
+
+    if not (preview := await agreed_preview(lambda _: call(look), agrees)):
         return None
-    return await call(lambda cluster: cluster.jobs.relaunch(job_id, exclude_blamed=bool(blamed)))
+    await call(lambda cluster: cluster.jobs.exclude_blamed(job_id))
+    return await call(lambda cluster: cluster.jobs.start(preview))
+
+
+async def agreed_preview(
+    look: Callable[[Preview | None], Awaitable[Preview]], agrees: Callable[[Preview], Awaitable[bool]]
+) -> Preview | None:
+    """A fresh plan that is ready, on the very GPUs that the user said yes to. `look` gets what they last agreed to."""
+    preview = await look(None)
+    looked_at = time.monotonic()
+    while await agrees(preview):
+        if preview.ready and time.monotonic() - looked_at < PREVIEW_LASTS_S:
+            return preview
+        agreed, preview = preview, await look(preview)
+        looked_at = time.monotonic()
+        if preview.ready and _holdings(preview) == _holdings(agreed):
+            return preview
+    return None
+
+
+def refusal(failures: Sequence[Finding]) -> ClusterConsoleError:
+    return ClusterConsoleError("\n".join(f"{finding.text}. {finding.advice or ''}".strip() for finding in failures))
+
+
+def _holdings(preview: Preview) -> object:
+    return preview.plan and [(node.node, node.holds, len(node.ranks)) for node in preview.plan.nodes]

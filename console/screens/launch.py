@@ -34,6 +34,7 @@ SETTLE_S = 0.15
 RECHECK_S = 20.0
 # Preflight rests this many times as long as it took, so that a large cluster is not kept busy.
 REST_FACTOR = 10
+SPACIOUS_FROM = (170, 45)
 
 
 class LaunchScreen(ConsoleScreen):
@@ -119,7 +120,7 @@ class LaunchScreen(ConsoleScreen):
         """Send the draft through preflight, and show what it says. `ignoring` holds for this one time."""
         assert self.draft
         draft, began = self.draft, time.monotonic()
-        spec = draft.changed(ignore=(*draft.spec.ignore, *ignoring)).spec
+        spec = draft.changed(ignore=tuple(dict.fromkeys((*draft.spec.ignore, *ignoring)))).spec
         self._recheck_at = float("inf")
         try:
             preview = await self.backend.call(lambda cluster: cluster.jobs.preview(spec, selection=draft.selection))
@@ -136,6 +137,7 @@ class LaunchScreen(ConsoleScreen):
         self._checked, self._recheck_at = None, 0.0
 
     def update_view(self) -> None:
+        self.set_class(self.size.width >= SPACIOUS_FROM[0] and self.size.height >= SPACIOUS_FROM[1], "-spacious")
         if self.is_active and time.monotonic() > self._recheck_at:
             self.action_recheck()
         verdict: Line = [(f"{glyphs.QUIET[0]} Asking the nodes…", "dim")]

@@ -8,7 +8,6 @@ import re
 import shlex
 import subprocess
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,16 +21,14 @@ from clusterconsole.backends.launch.preview import Preview
 from clusterconsole.console.dialogs.base import AskText
 from clusterconsole.console.dialogs.setting import CommandLineDialog
 from clusterconsole.console.launch_form import Draft
+from clusterconsole.console.screens.job_actions import agreed_preview, refusal
 from clusterconsole.console.screens.jobs import open_job
 from clusterconsole.widgets import units
-from clusterconsole.widgets.ink import Line, labelled
-from clusterconsole.widgets.preflight import finding_lines, target_rows
+from clusterconsole.widgets.ink import labelled
+from clusterconsole.widgets.preflight import doubt_lines, target_rows
 
 if TYPE_CHECKING:
     from clusterconsole.console.screens.launch import LaunchScreen
-
-# After a question has been open for this long, the nodes are checked again before the job starts.
-PREVIEW_LASTS_S = 20.0
 
 
 async def first_draft(screen: LaunchScreen) -> Draft:
@@ -41,16 +38,11 @@ async def first_draft(screen: LaunchScreen) -> Draft:
 
 
 async def launch(screen: LaunchScreen) -> None:
-    preview = await screen.check()
-    asked_at = time.monotonic()
-    while await _confirmed(screen, preview):
-        if preview.ready and time.monotonic() - asked_at < PREVIEW_LASTS_S:
-            break
-        agreed, overridden = preview, [finding.id for finding in preview.failures]
-        preview = await screen.check(ignoring=overridden)
-        if preview.ready and _holdings(preview) == _holdings(agreed):
-            break
-    else:
+    async def look(agreed: Preview | None) -> Preview:
+        overridden = [*agreed.spec.ignore, *(finding.id for finding in agreed.failures)] if agreed else []
+        return await screen.check(ignoring=overridden)
+
+    if not (preview := await agreed_preview(look, lambda preview: _confirmed(screen, preview))):
         return
     job = await screen.backend.call(lambda cluster: cluster.jobs.start(preview))
     screen.forget_result()
@@ -60,18 +52,13 @@ async def launch(screen: LaunchScreen) -> None:
 async def _confirmed(screen: LaunchScreen, preview: Preview) -> bool:
     blockers = [finding for finding in preview.failures if not finding.ignorable]
     if not preview.plan or blockers:
-        raise ClusterConsoleError("\n".join(finding.text for finding in blockers or preview.failures))
-    findings = finding_lines([*preview.failures, *preview.warnings], advice=False)
-    lines: list[Line] = [*labelled(target_rows(preview.plan)), *([[], *findings] if findings else [])]
+        raise refusal(blockers or preview.failures)
+    lines = [*labelled(target_rows(preview.plan)), *doubt_lines(preview)]
     name = preview.spec.name or Path(preview.spec.command[0]).name
     if preview.failures:
         heading = f"Launch {name} despite {units.count(len(preview.failures), 'failure')} in preflight?"
         return await screen.confirm(heading, lines, "Launch anyway")
     return await screen.confirm(f"Launch {name}: {plan_summary(preview.plan)}?", lines, "Launch", danger=False)
-
-
-def _holdings(preview: Preview) -> object:
-    return preview.plan and [(node.node, node.holds, len(node.ranks)) for node in preview.plan.nodes]
 
 
 async def save(screen: LaunchScreen) -> None:
