@@ -34,6 +34,7 @@ class Condition(TextEnum):
 SEVERITY = {condition: rank for rank, condition in enumerate(Condition)}
 
 _CONDITIONS = {
+    None: Condition.CONNECTING,
     NodeStatus.UNREACHABLE: Condition.DOWN,
     NodeStatus.FAIL: Condition.FAIL,
     NodeStatus.UNKNOWN: Condition.UNKNOWN,
@@ -114,10 +115,13 @@ class NodeState:
         return next((entry for entry in self.exclusions if is_whole_node(entry)), None)
 
     @property
+    def status(self) -> NodeStatus | None:
+        """None until it has answered or failed to."""
+        return NodeStatus.UNREACHABLE if self.error else self.health.status if self.health else None
+
+    @property
     def health_condition(self) -> Condition:
-        if self.error:
-            return Condition.DOWN
-        return _CONDITIONS[self.health.status] if self.health else Condition.CONNECTING
+        return _CONDITIONS[self.status]
 
     @property
     def checks(self) -> list[CheckResult]:
@@ -205,11 +209,11 @@ def next_reading(
     capacity = {gpu.index: gpu.memory_total_bytes for gpu in facts.gpus} if facts else {}
     rates_gbps = {(port.device, port.port): port.rate_gbps for port in facts.ib} if facts else {}
     ports_pct = [
-        _percent(port.tx_bytes_per_s, (rates_gbps.get((port.device, port.port)) or 0) * 1e9 / 8) for port in sample.ib
+        percent_of(port.tx_bytes_per_s, (rates_gbps.get((port.device, port.port)) or 0) * 1e9 / 8) for port in sample.ib
     ]
     load = Load(
         mean([gpu.utilization_pct for gpu in sample.gpus]),
-        mean([_percent(gpu.memory_used_bytes, capacity.get(gpu.index)) for gpu in sample.gpus]),
+        mean([percent_of(gpu.memory_used_bytes, capacity.get(gpu.index)) for gpu in sample.gpus]),
         max([gpu.temperature_c for gpu in sample.gpus if gpu.temperature_c is not None], default=None),
         total([port.tx_bytes_per_s for port in sample.ib]),
         mean(ports_pct),
@@ -231,7 +235,7 @@ def combined(loads: list[Load]) -> Load:
     return Load(mean(utilization), mean(memory), hottest, total(traffic), mean(traffic_pct))
 
 
-def _percent(part: float | None, whole: float | None) -> float | None:
+def percent_of(part: float | None, whole: float | None) -> float | None:
     return 100 * part / whole if part is not None and whole else None
 
 

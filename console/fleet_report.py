@@ -25,7 +25,7 @@ def show_fleet_json(fleet: FleetState) -> None:
 
 
 def _status(node: NodeState) -> str:
-    return (node.health.status if node.health and not node.error else NodeStatus.UNREACHABLE).value
+    return (node.status or NodeStatus.UNKNOWN).value
 
 
 def _entry(node: NodeState) -> dict[str, object]:

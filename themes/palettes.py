@@ -45,10 +45,17 @@ class Palette:
         idle, busy = Color.parse(self.idle), Color.parse(self.busy)
         return [idle.blend(busy, step / (RAMP_STEPS - 1)).hex for step in range(RAMP_STEPS)]
 
+    def calm(self) -> str:
+        """For a thousand healthy nodes at once, among which a fault must stand out."""
+        if self.ok.startswith("ansi_") or self.surface.startswith("ansi_"):
+            return self.ok
+        return Color.parse(self.ok).blend(Color.parse(self.surface), 0.35).hex
+
     def roles(self) -> dict[str, str]:
         """Each is also a variable of the stylesheets, but for `text`, which is `$foreground` there."""
         return {
             **{name: getattr(self, name) for name in COLOUR_NAMES},
+            "calm": self.calm(),
             **{f"ramp{step}": colour for step, colour in enumerate(self.ramp())},
             **{f"series{index}": colour for index, colour in enumerate(self.series)},
         }
@@ -106,13 +113,13 @@ DARK = Palette(
     dim="#98a3b5",
     faint="#3a4456",
     accent="#6cb6ff",
-    ok="#5fae85",
+    ok="#66b58c",
     warn="#f0b940",
     fail="#ff7b78",
     unknown="#c4a5ff",
     excluded="#98a3b5",
     idle="#41597d",
-    busy="#62aef7",
+    busy="#5298de",
     series=("#62aef7", "#4fd1c5", "#e59be0", "#b5cc6a", "#d9b38c", "#a5a8ff"),
 )
 
@@ -131,8 +138,8 @@ LIGHT = Palette(
     unknown="#7240c4",
     excluded="#535e6e",
     idle="#a6bedf",
-    busy="#1f67c7",
-    series=("#1f67c7", "#08766e", "#a3359b", "#5b7012", "#8a5a2b", "#5254c7"),
+    busy="#3a7bd0",
+    series=("#1a5fba", "#066c65", "#9b2f93", "#55690f", "#845527", "#4d4fc2"),
     dark=False,
 )
 

@@ -24,6 +24,11 @@ _KEY_NAMES = {
     "pageup": "pgup",
     "pagedown": "pgdn",
     "plus": "+",
+    "slash": "/",
+    "minus": "-",
+    "backslash": "\\",
+    "at": "@",
+    "underscore": "_",
 }
 
 

@@ -57,7 +57,7 @@ def evidence_lines(check: CheckResult, since: float | None, *, brief: bool = Fal
 
 def unreached_lines(node: NodeState) -> list[Line]:
     lines: list[Line] = [[*finding(Condition.DOWN, node.error or ""), (retry_note(node), "dim")]]
-    return lines + _next(node.advice)
+    return lines + next_step(node.advice)
 
 
 def verdict_lines(node: NodeState) -> list[Line]:
@@ -80,7 +80,7 @@ def verdict_lines(node: NodeState) -> list[Line]:
     others = sum(problem is not check for problem in node.problems)
     more = (f"  and {units.count(others, 'more problem')}" if others else "", "dim")
     advice = node.health.advice or (check.advice if check else None)
-    return [[*finding(node.health_condition, trouble), more], *_next(advice), *lines]
+    return [[*finding(node.health_condition, trouble), more], *next_step(advice), *lines]
 
 
 def tally(checks: Iterable[CheckResult]) -> Line:
@@ -90,5 +90,5 @@ def tally(checks: Iterable[CheckResult]) -> Line:
     )
 
 
-def _next(advice: str | None) -> list[Line]:
+def next_step(advice: str | None) -> list[Line]:
     return [[("  Next: ", "label"), advice]] if advice else []

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from clusterconsole.backends.overview.issues import Issue
 from clusterconsole.backends.state import NO_LOAD, NO_READING, FleetState, JobBrief, Load, NodeState, Reading, total
 from clusterconsole.widgets import glyphs, units
-from clusterconsole.widgets.ink import Span, joined, restyled
+from clusterconsole.widgets.ink import Line, Span, joined
 from clusterconsole.widgets.map_scene import Scene
 from clusterconsole.widgets.node_text import device_fault, doing, node_set, ports_up, retry_note, staleness
-from clusterconsole.widgets.table import Cell, Column, Table
+from clusterconsole.widgets.table import Cell, Column, Table, faded
 
 MAX_NAME_WIDTH = 32
 MAX_SET_WIDTH = 22
@@ -44,7 +44,7 @@ def _gpu_blocks(seen: _Seen) -> Cell:
 
 
 def _history(seen: _Seen) -> Cell:
-    moments = seen.reading.history[::-3][::-1] if seen.reading else ()
+    moments = glyphs.thinned(seen.reading.history, SPARK_WIDTH) if seen.reading else ()
     known = ([value for value in moment.gpus if value != NO_READING] for moment in moments)
     return glyphs.sparkline((sum(values) / len(values) / 100 if values else None for values in known), SPARK_WIDTH)
 
@@ -60,7 +60,7 @@ def _model(seen: _Seen) -> Cell:
 
 _READINGS = (
     _Field(Column("UTIL", 5, right=True, gap=1), lambda seen: units.percent(seen.load.utilization_pct), "util"),
-    _Field(Column("LAST MINUTE", SPARK_WIDTH), _history, from_width=150),
+    _Field(Column("LAST MINUTE", SPARK_WIDTH, right=True), _history, from_width=150),
     _Field(Column("MEM", 4, right=True, gap=1), lambda seen: units.percent(seen.load.memory_pct), "mem"),
     _Field(Column("TEMP", 5, right=True), lambda seen: units.celsius(seen.load.temperature_c), "temp"),
     _Field(Column("POWER", 5, right=True), _power, from_width=105),
@@ -69,7 +69,7 @@ _READINGS = (
         lambda seen: units.percent(seen.reading.sample.cpu_pct if seen.reading else None),
         from_width=135,
     ),
-    _Field(Column("IB", 5, right=True), lambda seen: ports_up(seen.node), "ib"),
+    _Field(Column("IB", 5, right=True), lambda seen: ports_up(seen.node)),
     _Field(Column("IB SENT", 8, right=True), lambda seen: units.bit_rate(seen.load.ib_bytes_per_s), "ib", 105),
     _Field(Column("MODEL", 22), _model, from_width=185),
     _Field(
@@ -104,13 +104,13 @@ class NodeTable(Table[str]):
         ]
         self.orders = [own for _, own in heads]
         self.columns = [column for column, _ in heads]
-        self.sorted_column = max(index for index, own in enumerate(self.orders) if own == order)
+        self.sorted_column = self.orders.index(order) if order in self.orders else None
 
         def cells(name: str) -> list[Cell]:
             node, reading = fleet.nodes[name], fleet.readings.get(name)
             values = [field.cell(_Seen(node, reading, reading.load if reading else NO_LOAD)) for field in readings]
             if not fleet.live(name):
-                values = [restyled(value if isinstance(value, list) else [value], "dim") for value in values]
+                values = faded(values)
             work = doing(node, scene.job_badges.get(node.jobs[0].id) if node.jobs else None)
             ending: list[Cell] = [work, _note(node, fleet)] if has_job_column else [_note(node, fleet) or work]
             return [glyphs.glyph(node.condition), name, *values, *ending]
@@ -119,7 +119,7 @@ class NodeTable(Table[str]):
 
 
 def _note(node: NodeState, fleet: FleetState) -> list[Span | str]:
-    parts = [staleness(node, fleet)]
+    parts: list[Line] = []
     if node.exclusion:
         parts.append([(node.exclusion.reason, "dim")])
     elif trouble := node.trouble:
@@ -128,7 +128,7 @@ def _note(node: NodeState, fleet: FleetState) -> list[Span | str]:
         parts.append([(f"{units.count(len(node.exclusions), 'GPU')} excluded", "dim")])
     elif unknown := node.unknown_checks:
         parts.append([(units.count(len(unknown), "unknown check"), "dim")])
-    return joined(parts)
+    return joined([*parts, staleness(node, fleet)])
 
 
 class IssueTable(Table[tuple[str, str]]):

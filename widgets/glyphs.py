@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from clusterconsole.themes.palettes import RAMP_STEPS
 
+T = TypeVar("T")
+
 OK = ("▪", "ok")
+# Among many of its kind.
+CALM = ("▪", "calm")
 WARN = ("▲", "warn")
 FAIL = ("✖", "fail")
 UNKNOWN = ("◌", "unknown")
@@ -55,6 +60,13 @@ def sparkline(shares: Iterable[float | None], width: int) -> list[tuple[str, str
     """The newest `width` values from 0 to 1, at the right."""
     shown = [block(share) for share in list(shares)[-width:]] if width > 0 else []
     return [(" " * (width - len(shown)), ""), *shown]
+
+
+def thinned(values: Sequence[T], count: int) -> Sequence[T]:
+    """At most `count`, evenly spread, from the oldest to the newest."""
+    if len(values) <= count or count < 2:
+        return values[-count:]
+    return [values[round(place * (len(values) - 1) / (count - 1))] for place in range(count)]
 
 
 def bar(share: float | None, width: int, role: str = "busy") -> list[tuple[str, str]]:

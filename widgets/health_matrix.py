@@ -10,7 +10,7 @@ from textual import events
 from textual.binding import Binding, BindingType
 
 from clusterconsole.backends.overview.matrix import Row
-from clusterconsole.backends.state import CHECK_ORDER, Condition, FleetState
+from clusterconsole.backends.state import CHECK_ORDER, Condition, FleetState, NodeState
 from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.health_columns import Heading, choose_headings, column_widths, width_needed
 from clusterconsole.widgets.ink import Line, fit
@@ -21,6 +21,7 @@ MAX_SET_WIDTH = 22
 MEASURED_ROWS = 100
 LEADING_COLUMNS = 3
 SCROLLBAR = 2
+LEAST_NOTE_WIDTH = 28
 
 
 class HealthMatrix(Table[str]):
@@ -84,7 +85,9 @@ class HealthMatrix(Table[str]):
                 trouble = fleet.nodes[key].trouble
                 return [*leading, (f"not reached: {trouble}", "unknown") if trouble else ("connecting", "dim")]
             here = self.heading if key == self.current else None
-            return [*leading, *(self._cell(row, heading, heading == here) for heading in self._shown)]
+            cells = [*leading, *(self._cell(row, heading, heading == here) for heading in self._shown)]
+            roomy = self._room - width_needed(self._shown) >= LEAST_NOTE_WIDTH
+            return [*cells, (_note(fleet.nodes[key]) if roomy else "", "dim")]
 
         self.show(list(self.rows), cells)
         if followed and followed not in self.rows:
@@ -143,4 +146,11 @@ class HealthMatrix(Table[str]):
     def _cell(self, row: Row, heading: Heading, here: bool) -> Cell:
         worst = heading.worst(row)
         mark, role = glyphs.glyph(row.statuses[worst]) if worst else (" ", "")
-        return [("[", "accent bold"), (mark, role), ("]", "accent bold")] if here else (f" {mark}", role)
+        indent = " " * max(0, (len(heading.title) - 3) // 2)
+        if here:
+            return [indent, ("[", "accent bold"), (mark, role), ("]", "accent bold")]
+        return (f"{indent} {mark}", glyphs.CALM[1] if (mark, role) == glyphs.OK else role)
+
+
+def _note(node: NodeState) -> str:
+    return node.exclusion.reason if node.exclusion else node.trouble or ""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterconsole.backends.state import NO_READING, Condition, NodeState, Reading
+from clusterconsole.backends.state import NO_READING, Condition, NodeState, Reading, percent_of
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.ink import Line, Span, fit, joined, restyled, spread
 from clusterconsole.widgets.map_cells import Spot
@@ -14,8 +14,8 @@ from clusterconsole.widgets.map_scene import Scene, heat
 from clusterconsole.widgets.node_text import device_fault, doing, ports_up, staleness
 
 MAX_CARDS = 32
-MAX_WIDTH = 48
-LEAST_WIDTH_FOR_BARS = 14
+MAX_WIDTH = 64
+DETAIL_FROM_WIDTH = 38
 
 
 class Gauge(NamedTuple):
@@ -23,24 +23,38 @@ class Gauge(NamedTuple):
     share: float | None
     text: str
     fault: Span | None = None
+    # For a wide card.
+    detail: str = ""
+
+
+class Form(NamedTuple):
+    # The bars stand in this many columns, or with 0 upright in one line.
+    columns: int
+    least_width: int
+    footer: bool = True
+
+
+_FORMS = (Form(1, DETAIL_FROM_WIDTH), Form(1, 22), Form(2, 28), Form(0, 18), Form(0, 0, footer=False))
 
 
 class Cards:
     nodes_per_cell = 1
 
-    def __init__(self, names: Sequence[str], width: int, devices: int, columns: int, footer: bool) -> None:
-        """The bars stand in `columns` columns, or with 0 upright in one line."""
-        self._columns, self._footer = columns, footer
+    def __init__(self, names: Sequence[str], width: int, devices: int, form: Form) -> None:
+        columns, footer = self._columns, self._footer = form.columns, form.footer
         self._bar_lines = math.ceil(devices / columns) if columns else 1
         longest = min(24, max(map(len, names)))
-        least = max(longest + 4, columns * LEAST_WIDTH_FOR_BARS if columns else devices + 3, 18 * footer)
+        least = max(longest + 4, form.least_width, 0 if columns else devices + 3)
         row_count = math.ceil(len(names) / max(1, (width + 1) // (least + 1)))
         across = math.ceil(len(names) / row_count)
-        card = min(MAX_WIDTH, (width + 1) // across - 1)
+        edges = [place * min(across * (MAX_WIDTH + 1), width + 1) // across for place in range(across + 1)]
         self.row_height = 1 + self._bar_lines + footer + 1
         self.height = row_count * self.row_height - 1
         self.rows = [
-            [Spot(place * (card + 1), card, (name,)) for place, name in enumerate(names[first : first + across])]
+            [
+                Spot(edges[x], edges[x + 1] - edges[x] - 1, (name,))
+                for x, name in enumerate(names[first : first + across])
+            ]
             for first in range(0, len(names), across)
         ]
 
@@ -65,9 +79,9 @@ class Cards:
         ]
         pointer = ("›", "accent bold" if focused else "dim") if here else " "
         edges = [glyphs.MARK if node.name in scene.marks else " ", *[" "] * (len(lines) - 1)]
-        tint = "cursor" if here and focused else "card"
+        tint = "cursor" if here else "card"
         return [
-            restyled([" " if y else pointer, *fit(line, width), edge], tint if scene.is_shown(node.name) else "faint")
+            restyled([" " if y else pointer, *fit(line, width), edge], tint if scene.is_shown(node.name) else "dim")
             for y, (line, edge) in enumerate(zip(lines, edges, strict=True))
         ]
 
@@ -82,8 +96,8 @@ class Cards:
 
 def fitting_cards(names: Sequence[str], devices: int, width: int, height: int) -> Cards | None:
     """The fullest form that fits."""
-    forms = ((1, True), (2, True), (0, True), (0, False)) if len(names) <= MAX_CARDS else ()
-    return next((cards for form in forms if (cards := Cards(names, width, devices, *form)).height <= height), None)
+    forms = _FORMS if len(names) <= MAX_CARDS else ()
+    return next((cards for form in forms if (cards := Cards(names, width, devices, form)).height <= height), None)
 
 
 def _gauges(node: NodeState, reading: Reading, metric: str) -> list[Gauge]:
@@ -96,24 +110,23 @@ def _gauges(node: NodeState, reading: Reading, metric: str) -> list[Gauge]:
             for index, (port, pct) in enumerate(zip(sample.ib, reading.history[-1].ports, strict=False))
         ]
     if not sample.gpus:
-        used, capacity = sample.memory_used_bytes, sample.memory_total_bytes
-        memory_pct = 100 * used / capacity if used is not None and capacity else None
+        memory_pct = percent_of(sample.memory_used_bytes, sample.memory_total_bytes)
         return [_percent_gauge("CPU", sample.cpu_pct), _percent_gauge("RAM", memory_pct)]
     capacities = {gpu.index: gpu.memory_total_bytes for gpu in node.facts.gpus} if node.facts else {}
     gauges = []
     for gpu in sample.gpus:
         label, fault = str(gpu.index), device_fault(node, gpu.index, lost=gpu.lost)
         used, capacity = gpu.memory_used_bytes, capacities.get(gpu.index)
+        detail = f"{units.size(used):>6}{units.celsius(gpu.temperature_c):>5}{units.watts(gpu.power_w):>6}"
         if gpu.lost:
-            gauges.append(Gauge(label, None, "lost", fault))
+            gauge = Gauge(label, None, "lost")
         elif metric == "temp":
-            gauges.append(Gauge(label, heat(gpu.temperature_c), units.celsius(gpu.temperature_c), fault))
+            gauge = Gauge(label, heat(gpu.temperature_c), units.celsius(gpu.temperature_c))
         elif metric == "memory":
-            gauges.append(
-                _percent_gauge(label, 100 * used / capacity if used is not None and capacity else None, fault)
-            )
+            gauge = _percent_gauge(label, percent_of(used, capacity))
         else:
-            gauges.append(_percent_gauge(label, gpu.utilization_pct, fault))
+            gauge = _percent_gauge(label, gpu.utilization_pct)
+        gauges.append(gauge._replace(fault=fault, detail=detail))
     return gauges
 
 
@@ -123,11 +136,13 @@ def _percent_gauge(label: str, percent: float | None, fault: Span | None = None)
 
 def _bar(gauge: Gauge, label_width: int, width: int, role: str) -> Line:
     text_role = gauge.fault[1] if gauge.fault else "" if gauge.share else "dim"
+    detail = gauge.detail if width >= DETAIL_FROM_WIDTH - 2 else ""
     return [
         (gauge.label.rjust(label_width), "dim"),
         gauge.fault or " ",
-        *glyphs.bar(gauge.share, width - label_width - 5, role),
-        (gauge.text.rjust(4), text_role),
+        *glyphs.bar(gauge.share, width - label_width - 6 - len(detail), role),
+        (gauge.text.rjust(5), text_role),
+        (detail, "dim"),
     ]
 
 
@@ -144,7 +159,10 @@ def _footer(node: NodeState, scene: Scene, width: int) -> Line:
     if node.exclusion:
         return [(node.exclusion.reason, "dim")]
     if trouble := node.trouble:
-        return [(trouble, glyphs.emphasis(node.condition))]
+        # The list of issues has it in full.
+        check = None if node.error else node.worst_check
+        brief = f"{check.id}: {check.status}" if check else "not reached" if node.error else trouble
+        return [(trouble if len(trouble) <= width else brief, glyphs.emphasis(node.condition))]
     if node.condition is Condition.CONNECTING:
         return []
     if not (reading := scene.fleet.live(node.name)):

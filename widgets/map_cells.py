@@ -62,13 +62,14 @@ class Cells:
         line, x = [(label.ljust(self._indent), "dim" if cursor is None else "accent" * focused)], self._indent
         for index, spot in enumerate(self.rows[y]):
             mark, role = scene.cell(spot.names)
+            mark = mark * spot.width if role.startswith("ramp") else mark
             if index == cursor:
                 line += [(" " * (spot.x - x), ""), (mark, f"{role} accent reverse" if focused else f"{role} reverse")]
             elif role == line[-1][1] and "underline" not in role:
                 line[-1] = (line[-1][0] + " " * (spot.x - x) + mark, role)
             else:
                 line += [(" " * (spot.x - x), ""), (mark, role)]
-            x = spot.x + 1
+            x = spot.x + len(mark)
         return line
 
     def _arrange(self, racks: Sequence[Sequence[str]], cell_width: int, width: int) -> list[list[Spot]]:
@@ -76,13 +77,14 @@ class Cells:
         longest = BLOCK_CELLS if len(racks) == 1 else math.ceil(max(map(len, racks)) / step)
         block_cells = max(1, min(longest, width // cell_width))
         block_width = block_cells * cell_width + (1 if cell_width == 1 else 2)
-        across = max(1, (width + block_width - (block_cells - 1) * cell_width - 1) // block_width)
+        across = max(1, (width + block_width - block_cells * cell_width) // block_width)
         blocks = [
             rack[at : at + block_cells * step] for rack in racks for at in range(0, len(rack), block_cells * step)
         ]
+        inked = max(1, cell_width - 1)
         return [
             [
-                Spot(self._indent + place * block_width + at // step * cell_width, 1, tuple(block[at : at + step]))
+                Spot(self._indent + place * block_width + at // step * cell_width, inked, tuple(block[at : at + step]))
                 for place, block in enumerate(blocks[first : first + across])
                 for at in range(0, len(block), step)
             ]

@@ -10,7 +10,7 @@ from clusterconsole.widgets.ink import Line, joined, spread, width_of
 from clusterconsole.widgets.map_cells import Cells
 from clusterconsole.widgets.map_scene import METRICS, Scene
 from clusterconsole.widgets.node_map import NodeMap
-from clusterconsole.widgets.panes import Pane, PaneTitle
+from clusterconsole.widgets.panes import Pane
 
 TITLE = "Map"
 _NOTE_STARTS = len(TITLE) + 2
@@ -37,8 +37,8 @@ class MapPane(Pane):
         self._write_title()
 
     def on_click(self, event: events.Click) -> None:
-        if isinstance(event.widget, PaneTitle):
-            x = event.screen_x - event.widget.region.x - _NOTE_STARTS
+        if event.screen_y == self.content_region.y:
+            x = event.screen_x - self.content_region.x - _NOTE_STARTS
             for metric in METRICS if x >= 0 else ():
                 if (x := x - len(metric) - 1) < 0:
                     self.metric = metric

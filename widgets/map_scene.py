@@ -68,8 +68,10 @@ class Scene:
         return not self.is_shown(name), SEVERITY[node.condition], -value
 
     def _cell(self, node: NodeState) -> Span:
-        if self.metric == "health" or node.condition is not Condition.OK:
+        if node.condition is not Condition.OK:
             return glyphs.glyph(node.condition)
+        if self.metric == "health":
+            return glyphs.CALM
         if self.metric == "job":
             if node.jobs:
                 return self.job_badges.get(node.jobs[0].id, glyphs.QUIET)

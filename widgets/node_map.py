@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from textual import events
@@ -34,9 +33,8 @@ class NodeMap(Canvas, can_focus=True):
         Binding("end,G", "move(0, 1000000)", "end", show=False, id="list.end"),
     ]
 
-    @dataclass
     class Moved(Message):
-        name: str
+        """The user moved the cursor."""
 
     class Chosen(Message):
         """The user double-clicked the node under the cursor."""
@@ -93,8 +91,8 @@ class NodeMap(Canvas, can_focus=True):
                     self.post_message(self.Chosen())
 
     def _move_to(self, names: tuple[str, ...]) -> None:
-        self.go_to(name := self.scene.foremost(names))
-        self.post_message(self.Moved(name))
+        self.go_to(self.scene.foremost(names))
+        self.post_message(self.Moved())
 
     def _bar_count(self) -> int:
         nodes = self.scene.fleet.nodes

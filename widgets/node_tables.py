@@ -7,22 +7,19 @@ from collections.abc import Sequence
 from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample
 from clusterconsole.backends.state import HISTORY_S, NodeState, Reading
 from clusterconsole.widgets import glyphs, units
-from clusterconsole.widgets.ink import restyled
 from clusterconsole.widgets.node_text import device_fault, shares
-from clusterconsole.widgets.table import GUTTER, Cell, Column, Table
+from clusterconsole.widgets.table import GUTTER, Cell, Column, Table, faded
 
 LEAST_SPARK = 4
-LINKS_FROM_WIDTH = 76
+LINKS_FROM_WIDTH = 72
 
 
 def _spark(history: Sequence[float | None], width: int) -> Cell:
-    """The whole minute, whatever the width."""
-    step = max(1, HISTORY_S // width)
-    return glyphs.sparkline(history[::-step][::-1], width)
+    return glyphs.sparkline(glyphs.thinned(history, width), width)
 
 
-def _faded(cells: Sequence[Cell]) -> list[Cell]:
-    return [restyled(cell if isinstance(cell, list) else [cell], "dim") for cell in cells]
+def _spark_title(width: int) -> str:
+    return "LAST MINUTE" if width >= 12 else "1 MIN" if width >= 6 else ""
 
 
 def _spare(columns: Sequence[Column], width: int) -> int:
@@ -38,9 +35,9 @@ def _port_columns(ports: Sequence[IbPort], spark: int) -> list[Column]:
         Column("", 1, gap=1),
         Column("NIC", min(16, max([3, *(len(_port_name(port)) for port in ports)])), gap=1),
         Column("Gb/s", 4, right=True),
-        Column("SENT", spark, gap=1),
-        Column("TX", 3, right=True, gap=1),
         Column("RX", 3, right=True, gap=1),
+        Column("TX", 3, right=True, gap=1),
+        Column(_spark_title(spark), spark, right=True, gap=1),
         Column("ERRORS", 6, right=True),
     ]
 
@@ -60,11 +57,11 @@ def _port_cells(port: IbPort, reading: Reading | None, spark: int) -> list[Cell]
         glyphs.OK,
         _port_name(port),
         _number(port.rate_gbps),
-        _spark(history, spark),
         *(
             _number(None if rate is None else round(rate * 8 / 1e9))
-            for rate in (now.tx_bytes_per_s, now.rx_bytes_per_s)
+            for rate in (now.rx_bytes_per_s, now.tx_bytes_per_s)
         ),
+        _spark(history, spark),
         (_number(now.new_errors), "warn" if now.new_errors else "dim"),
     ]
 
@@ -77,10 +74,10 @@ def _gpu_columns(spark: int, bar: int, links: bool) -> list[Column]:
     return [
         Column("", 1, gap=1),
         Column("GPU", 3, gap=1),
-        Column("UTIL", spark, gap=1),
-        Column("", 4, right=True),
-        Column("MEM", bar, gap=1),
-        Column("", 9, right=True, gap=1),
+        Column("UTIL", 4, right=True, gap=1),
+        Column(_spark_title(spark), spark, right=True),
+        Column("MEMORY", 9, right=True, gap=1),
+        Column("", bar),
         Column("TEMP", 4, right=True, gap=1),
         Column("POWER", 5, right=True),
         *[Column("PCIE", 5, gap=1), Column("NVLINK", 6, right=True, gap=1), Column("ECC", 3, right=True, gap=3)]
@@ -93,17 +90,18 @@ def _gpu_cells(node: NodeState, gpu: Gpu, reading: Reading | None, spark: int, b
     now = now or GpuSample(gpu.index, gpu.utilization_pct, gpu.memory_used_bytes, gpu.temperature_c, gpu.power_w)
     history = shares((moment.gpus for moment in reading.history), gpu.index) if reading else []
     lost = now.lost or bool(gpu.error)
-    cells = [device_fault(node, gpu.index, lost=lost) or glyphs.OK, str(gpu.index), _spark(history, spark)]
+    cells = [device_fault(node, gpu.index, lost=lost) or glyphs.OK, str(gpu.index)]
     if lost:
-        return [*cells, ("lost", "fail bold"), *[""] * (7 if links else 4)]
+        return [*cells, ("lost", "fail bold"), _spark(history, spark), *[""] * (7 if links else 4)]
     used, capacity = now.memory_used_bytes, gpu.memory_total_bytes
     narrow = gpu.pcie_width and gpu.pcie_width_max and gpu.pcie_width < gpu.pcie_width_max
     pcie = f"{gpu.pcie_generation or '?'} x{gpu.pcie_width}" if gpu.pcie_width else units.UNKNOWN
     nvlinks = f"{_number(gpu.nvlinks_active)}/{gpu.nvlinks_total}" if gpu.nvlinks_total else units.UNKNOWN
     cells += [
         units.percent(now.utilization_pct),
-        glyphs.bar(used / capacity if used is not None and capacity else None, bar),
+        _spark(history, spark),
         [units.size(used), (f"/{units.size(capacity)}", "dim")],
+        glyphs.bar(used / capacity if used is not None and capacity else None, bar),
         units.celsius(now.temperature_c),
         units.watts(now.power_w),
     ]
@@ -142,7 +140,7 @@ class GpuTable(Table[int]):
         def cells(place: int) -> list[Cell]:
             row = _gpu_cells(node, gpus[place], reading, spark, bar, links)
             row += _port_cells(ports[place], reading, spark) if ports else []
-            return row if live else _faded(row)
+            return row if live else faded(row)
 
         self.show(range(len(gpus)), cells)
 
@@ -157,7 +155,7 @@ class PortTable(Table[int]):
 
         def cells(place: int) -> list[Cell]:
             row = _port_cells(ports[place], reading, spark)
-            return row if live else _faded(row)
+            return row if live else faded(row)
 
         self.show(range(len(ports)), cells)
 
@@ -186,6 +184,6 @@ class ProcessTable(Table[tuple[int, int]]):
             job = (f"{jobs[process.job]} ", "accent") if process.job in jobs else ("", "")
             command: Cell = [owner, job, process.command or units.UNKNOWN]
             row = [str(key[0]), str(key[1]), process.user or units.UNKNOWN, units.size(process.memory_bytes), command]
-            return row if live else _faded(row)
+            return row if live else faded(row)
 
         self.show(list(processes), cells)

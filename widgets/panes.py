@@ -9,7 +9,7 @@ from textual.containers import Container, Vertical
 from textual.widget import Widget
 
 from clusterconsole.widgets.canvas import Canvas
-from clusterconsole.widgets.ink import Line, Span, width_of
+from clusterconsole.widgets.ink import Line, Span, fit, width_of
 
 # The columns that a pane's accent bar and its margin take.
 PANE_EDGES = 2
@@ -85,7 +85,8 @@ class DeckTabs(Canvas):
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
         line = [span for pane in self._deck.panes for span in _tab(pane)]
-        return [[*line, *(span for pane in self._deck.panes if pane.has_class("-front") for span in pane.note)]]
+        note = [span for pane in self._deck.panes if pane.has_class("-front") for span in pane.note]
+        return [[*line, *fit(note, width - width_of(line), right=True)]]
 
     def on_click(self, event: events.Click) -> None:
         x = event.x - self.gutter.left

@@ -24,8 +24,9 @@ def output_lines(groups: Sequence[OutputGroup], *, diffs: bool) -> list[Line]:
     share = MAX_LINES // max(1, len(shown))
     for group in shown:
         as_diff = diffs and bool(group.text and groups[0].text) and len(group.names) < len(groups[0].names)
-        changes = diff_lines(groups[0].text, group.text) if as_diff else []
-        body = [(text, _DIFF_ROLES.get(text[:1], "")) for text in changes if not text.startswith("@")]
+        changes = diff_lines(groups[0], group) if as_diff else []
+        body = [("…" if text.startswith("@@ -") else text, _DIFF_ROLES.get(text[:1], "")) for text in changes]
+        body = body[1:] if changes and changes[0].startswith("@@ -") else body
         body = body or [(text, "") for text in group.text.splitlines()]
         lines.append(_heading(group, bool(changes)))
         lines += [[("  ", "label"), (text[:MAX_LINE_CHARACTERS], role)] for text, role in body[:share]]

@@ -13,7 +13,7 @@ from textual.message import Message
 
 from clusterconsole.widgets.canvas import WHEEL_LINES, Canvas, with_scrollbar
 from clusterconsole.widgets.glyphs import MARK
-from clusterconsole.widgets.ink import Line, Span, fit, restyled, wrap
+from clusterconsole.widgets.ink import Line, Span, fit, restyled, spans, wrap
 
 K = TypeVar("K", bound=Hashable)
 # Text, one span, or a list of spans.
@@ -29,6 +29,14 @@ class Column:
     width: int = 0
     right: bool = False
     gap: int = 2
+
+
+def faded(cells: Sequence[Cell]) -> list[Cell]:
+    """As stale values look."""
+    return [
+        [(text, "faint" if role.startswith(("ramp", "busy", "faint")) else "dim") for text, role in spans(line)]
+        for line in (cell if isinstance(cell, list) else [cell] for cell in cells)
+    ]
 
 
 class Table(Canvas, Generic[K], can_focus=True):

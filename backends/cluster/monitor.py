@@ -60,8 +60,11 @@ class Monitor:
         self._unjudged = False
 
     def start(self) -> None:
+        """Raises `InputError` if the health profile cannot be read."""
         if self._tasks:
             return
+        # Parts close in reverse order of first use, and the watches must stop before those that they call.
+        _ = self._cluster.health.profile, self._cluster.triage, self._cluster.jobs
         for node in self.fleet.nodes.values():
             self._watches[node.name] = NodeWatch(self._cluster, node.name, self._pace(node), self._note_checked)
         work = [
@@ -72,8 +75,6 @@ class Monitor:
             *(watch.run() for watch in self._watches.values()),
         ]
         self._tasks = [asyncio.create_task(coroutine) for coroutine in work]
-        # Parts close in reverse order of first use, and the watches must stop before those that they call.
-        _ = self._cluster.health, self._cluster.triage
         self._cluster.on_close(self._stop)
 
     async def read_once(self) -> FleetState:
@@ -125,8 +126,8 @@ class Monitor:
             counts = Counter(node.condition for node in nodes.values())
         readings = {name: watch.reading for name, watch in self._watches.items() if watch.reading}
         troubles = tuple(self._troubles.values())
-        if unwritten := self._cluster.triage.history_trouble:
-            troubles += (f"Cannot keep the history: {unwritten}",)
+        if unwritten := self._cluster.triage.history_trouble or self._cluster.health.trouble:
+            troubles += (str(unwritten),)
         fleet = replace(
             before, nodes=nodes, readings=readings, counts=counts, jobs=self._jobs, at=now, troubles=troubles
         )
@@ -175,10 +176,7 @@ class Monitor:
         self._unjudged = False
         judged = await self._cluster.health.judge()
         nodes = self.fleet.nodes
-        if any(
-            name in nodes and (not (old := nodes[name].health) or old.status != new.status)
-            for name, new in judged.items()
-        ):
+        if any(name in nodes and nodes[name].status is not new.status for name, new in judged.items()):
             self.publish()
 
     async def _tick(self) -> None:

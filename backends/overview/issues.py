@@ -22,6 +22,7 @@ class Issue:
     summary: str
     nodes: tuple[str, ...]
     since: float | None
+    advice: str | None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -43,7 +44,7 @@ def find_issues(nodes: Iterable[NodeState]) -> list[Issue]:
         for summary, group in _merged(wordings):
             names = tuple(sorted((node.name for node in group), key=places.__getitem__))
             since = min((node.since[check_id] for node in group if check_id in node.since), default=None)
-            issues.append(Issue(condition, check_id, summary, names, since))
+            issues.append(Issue(condition, check_id, summary, names, since, _advice(group[0], check_id)))
     return sorted(issues, key=lambda issue: (SEVERITY[issue.condition], places[issue.nodes[0]]))
 
 
@@ -54,6 +55,13 @@ def _problems(node: NodeState) -> Iterator[tuple[Condition, str, str]]:
         for check in node.problems:
             if not (check.gpus and all(map(node.gpu_exclusion, check.gpus))):
                 yield Condition(check.status.value), check.id, check.summary
+
+
+def _advice(node: NodeState, check_id: str) -> str | None:
+    if node.error:
+        return node.advice
+    check = next((check for check in node.problems if check.id == check_id), node.worst_check)
+    return check.advice if check else None
 
 
 def _merged(wordings: dict[str, list[NodeState]]) -> list[tuple[str, list[NodeState]]]:

@@ -27,14 +27,14 @@ class ChooseDeepChecks(Dialog[set[str]]):
 
     def __init__(self, nodes: Sequence[NodeState]) -> None:
         super().__init__(f"Run deep checks on {named([node.name for node in nodes])}?", classes="-danger")
-        self._nodes = nodes
+        self._targets = nodes
         self._titles = DEEP_CHECKS | ({PAIR_CHECK: PAIR_TITLE} if len(nodes) > 1 else {})
         self._chosen = set(DEEP_CHECKS)
         self._table = Table[str]([Column(width=3, gap=1), Column(width=24), Column()])
 
     def compose_body(self) -> ComposeResult:
         about = "They load the GPUs and the fabric for minutes. A node with work on its GPUs is left alone."
-        yield TextView([[about], *work_warnings(self._nodes)], id="about")
+        yield TextView([[about], *work_warnings(self._targets)], id="about")
         yield self._table
         yield buttons("Cancel", "Start")
 

@@ -26,7 +26,7 @@ class Wish(NamedTuple):
 
 class Exclude(Form[Wish]):
     def __init__(self, nodes: Sequence[NodeState], reason: str, gpu: int | None = None) -> None:
-        self._nodes = nodes
+        self._targets = nodes
         self._reason = Input(one_line(reason), "what is wrong, for whoever looks next")
         self._gpus = Input("" if gpu is None else str(gpu), "the whole node; or only some, as in 0,2-3")
         self._length = Input("", "until it is included; or 2h, 3d, 1w")
@@ -43,7 +43,7 @@ class Exclude(Form[Wish]):
             raise InputError("Give a reason.")
         gpus_text, length = "".join(self._gpus.value.split()), self._length.value.strip()
         gpus = parse_slots(gpus_text) if gpus_text else frozenset()
-        for node in self._nodes:
+        for node in self._targets:
             if node.facts and node.facts.gpus and (absent := gpus - {gpu.index for gpu in node.facts.gpus}):
                 raise InputError(f"{node.name} has no GPU {min(absent)}.")
         return Wish(self._reason.value, gpus, time.time() + parse_duration(length) if length else None)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, ClassVar, cast
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
-from textual.worker import Worker
 
 from clusterconsole.backends.cluster.folding import OutputGroup, fold_results
 from clusterconsole.backends.plaintext import plain
@@ -55,17 +54,13 @@ class RunCommand(Dialog[None]):
         self._progress = TextView(id="progress")
         self._output = TextView(scrolls=True, id="output")
         self._groups: Sequence[OutputGroup] = ()
-        self._worker: Worker[None] | None = None
+        self._call: asyncio.Task[object] | None = None
         self._diffs = True
         self._recalled = 0
 
     @property
     def console_app(self) -> ConsoleApp:
         return cast("ConsoleApp", self.app)
-
-    @property
-    def _busy(self) -> bool:
-        return bool(self._worker and not self._worker.is_finished)
 
     def compose_body(self) -> ComposeResult:
         yield TextView(self._warnings, id="about")
@@ -76,14 +71,14 @@ class RunCommand(Dialog[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         """A second enter, meant for nothing, must not run the command again."""
         if action in ("submit", "recall"):
-            return self.focused is self._entry and not self._busy
+            return self.focused is self._entry and (not self._call or self._call.done())
         return bool(self._groups) if action in ("diffs", "copy", "save") else True
 
     def action_submit(self) -> None:
         if command := self._entry.value.strip():
             commands, self._recalled = self.console_app.commands, 0
             commands[:] = [*(earlier for earlier in commands if earlier != command), command]
-            self._worker = self.console_app.attempt("run the command", partial(self._run, command), owner=self)
+            self.console_app.attempt("run the command", partial(self._run, command), owner=self, group="run")
             self.set_focus(self._output)
 
     def action_recall(self, step: int) -> None:
@@ -108,29 +103,36 @@ class RunCommand(Dialog[None]):
         self.console_app.attempt("save the output", save, owner=self)
 
     def action_cancel(self) -> None:
-        if self._worker and self._busy:
-            self._worker.cancel()
+        if self._call and not self._call.done():
+            self._call.cancel()
         else:
             super().action_cancel()
 
     async def _run(self, command: str) -> None:
         results: list[CommandResult] = []
-        shell = await self.console_app.backend.call(lambda cluster: cluster.shell)
-        run = partial(shell.run, command, self._names, merge_stderr=True, on_result=results.append)
-        running = asyncio.create_task(self.console_app.backend.call(lambda _: run()))
-        shown, ending = -1, ("Interrupted", "warn")
+        running = self._call = asyncio.create_task(
+            self.console_app.backend.call(
+                lambda cluster: cluster.shell.run(command, self._names, merge_stderr=True, on_result=results.append)
+            )
+        )
+        shown = -1
         try:
-            while shown != len(results) or not running.done():
-                self._count(("Running; esc interrupts it", "accent"), results)
+            # After an interruption, the nodes still report what they had printed.
+            while shown != len(results) or not running.done() or (running.cancelled() and shown < len(self._names)):
+                self._count(("Interrupting" if running.done() else "Running; esc interrupts it", "accent"), results)
                 if shown != len(results):
                     shown = len(results)
                     await self._show(results[:shown])
-                await asyncio.wait([running], timeout=FRAME_S)
-            await running
-            ending = ("Done", "bold")
+                elif running.done():
+                    await asyncio.sleep(FRAME_S)
+                else:
+                    await asyncio.wait([running], timeout=FRAME_S)
         finally:
             running.cancel()
-            self._count(ending, results)
+        error = None if running.cancelled() else running.exception()
+        self._count(("Interrupted", "warn") if running.cancelled() or error else ("Done", "bold"), results)
+        if error:
+            raise error
 
     async def _show(self, results: Sequence[CommandResult]) -> None:
         self._groups = await asyncio.to_thread(fold_results, results)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import ClassVar
 
-from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
@@ -18,6 +17,7 @@ from clusterconsole.backends.state import Condition, NodeState
 from clusterconsole.console.screens.marking import MarkingScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
+from clusterconsole.widgets.evidence import next_step
 from clusterconsole.widgets.fleet_summary import summary_line
 from clusterconsole.widgets.fleet_tables import IssueTable, JobTable, NodeTable
 from clusterconsole.widgets.ink import Line, joined
@@ -29,6 +29,8 @@ from clusterconsole.widgets.table import Table
 
 MAP_SHARE = 0.4
 ISSUES_SHARE = 0.2
+ADVICE_FROM_HEIGHT = 45
+ADVICE_LINES = 3
 
 
 class FleetScreen(MarkingScreen):
@@ -51,7 +53,10 @@ class FleetScreen(MarkingScreen):
         Binding("right_square_bracket", "step(1)", "Next node", show=False, id="nodes.next"),
         Binding("left_square_bracket", "step(-1)", "Previous node", show=False, id="nodes.previous"),
     ]
-    KEY_ORDER = ("nodes.open", "fleet.filter", "marks.toggle", "nodes.exclude", "fleet.metric", "nodes.run")
+    KEY_ORDER = (
+        *("nodes.open", "fleet.filter", "marks.toggle", "nodes.exclude", "fleet.metric", "nodes.run", "nodes.launch"),
+        *("fleet.sort", "nodes.shell"),
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,12 +64,14 @@ class FleetScreen(MarkingScreen):
         self.map_pane = MapPane()
         self.issues, self.jobs, self.table = IssueTable(), JobTable(), NodeTable()
         self.filter = NodeFilter()
+        self._advice = TextView(id="advice")
         self._panes = {
-            "issues": Pane("Needs attention", self.issues, id="issues"),
+            "issues": Pane("Needs attention", self.issues, self._advice, id="issues"),
             "jobs": Pane("Jobs", self.jobs, id="fleet-jobs"),
             "nodes": Pane("Nodes", self.table, id="nodes"),
         }
         self._found: tuple[Mapping[str, NodeState], list[Issue], int] = ({}, [], 0)
+        self._grid = "", ""
         # Until then, the cursor stays on what is worst.
         self._touched = False
         self.table.is_marked = self.marks.__contains__
@@ -78,14 +85,25 @@ class FleetScreen(MarkingScreen):
 
     @property
     def current(self) -> str | None:
-        return self.map_pane.map.current
+        """The focused pane decides, since the others hear of a move a moment later."""
+        name = self.map_pane.map.current
+        if self.focused is self.issues and (issue := self.issues.issue):
+            return name if name in issue.nodes else issue.nodes[0]
+        return self.table.current if self.focused is self.table else name
+
+    def select(self, name: str) -> None:
+        self.table.go_to(name)
+        self.issues.go_to_node(name)
+        self.map_pane.go_to(name)
+        self._advice.show(next_step(self.issues.issue.advice if self.issues.issue else None))
+        self.console_app.look_at([name, *self.table.visible_keys])
 
     def under_cursor(self) -> Sequence[str]:
         if self.focused is self.issues and self.issues.issue:
             return self.issues.issue.nodes
         if self.focused is self.jobs and self.jobs.current:
             return [name for name in self.jobs.jobs[self.jobs.current].nodes if name in self.fleet.nodes]
-        return [self.current] if self.current and (self.table.keys or self.focused is not self.table) else []
+        return [self.current] if self.current else []
 
     def in_order(self) -> Sequence[str]:
         if self.focused is self.issues:
@@ -114,13 +132,11 @@ class FleetScreen(MarkingScreen):
         self.table.show_nodes(self.listing.names, scene, width - PANE_EDGES, self.listing.order)
         self.jobs.show_jobs(scene)
         self._show_issues()
-        rows = min(int(height * ISSUES_SHARE), max(2, len(self.issues.keys), len(self.jobs.keys)))
-        self.query_one(Deck).styles.grid_rows = f"{rows + 1} 1fr"
+        self._size_the_panes(height)
         self._annotate()
         if not self._touched and self.listing.names:
             self._go_to_the_worst()
-        elif self.current:
-            self._select(self.current)
+        self._share_cursor()
 
     def clear(self) -> bool:
         if not self.filter.display:
@@ -137,22 +153,15 @@ class FleetScreen(MarkingScreen):
     def on_mouse_down(self) -> None:
         self._touched = True
 
-    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
-        if event.widget is self.issues and (issue := self.issues.issue) and self.current not in issue.nodes:
-            self._select(issue.nodes[0])
-        elif event.widget is self.table and self.table.current:
-            self._select(self.table.current)
+    def on_descendant_focus(self) -> None:
+        self._share_cursor()
 
-    def on_table_moved(self, event: Table.Moved) -> None:
+    def on_table_moved(self) -> None:
         self._touched = True
-        if event.table is self.table and self.table.current:
-            self._select(self.table.current)
-        elif event.table is self.issues and self.issues.issue:
-            self._select(self.issues.issue.nodes[0])
+        self._share_cursor()
 
     def on_node_map_moved(self) -> None:
-        if self.current:
-            self._select(self.current)
+        self._share_cursor()
 
     def on_table_chosen(self) -> None:
         self.action_open()
@@ -182,7 +191,7 @@ class FleetScreen(MarkingScreen):
             from clusterconsole.console.screens.jobs import open_job
 
             self.console_app.attempt("open the job", partial(open_job, self.console_app, self.jobs.current))
-        elif self.current and self.under_cursor():
+        elif self.current:
             order = list(dict.fromkeys(self.in_order()))
             self.app.call_later(self.console_app.open_node, self.current, order)
 
@@ -207,38 +216,33 @@ class FleetScreen(MarkingScreen):
     def action_step(self, step: int) -> None:
         if names := list(dict.fromkeys(self.in_order())):
             place = names.index(self.current) + step if self.current in names else 0
-            self._select(names[place % len(names)])
-
-    def follow(self, name: str) -> None:
-        """The node screen has moved on to `name`."""
-        self._select(name)
+            self.select(names[place % len(names)])
 
     def _sort(self, order: str, *, reverse: bool) -> None:
         self.listing.sort(order, reverse=reverse)
         self.refresh_view()
         if self.listing.names:
-            self._select(self.listing.names[0])
+            self.select(self.listing.names[0])
         if not self.maximized:
             self.table.focus()
 
-    def _select(self, name: str) -> None:
-        self.table.go_to(name)
-        if self.focused is self.table and self.table.current:
-            name = self.table.current
-        elif self.focused is self.issues and self.issues.issue:
-            self.issues.go_to_node(name)
-            name = name if name in self.issues.issue.nodes else self.issues.issue.nodes[0]
-            self.table.go_to(name)
-        if self.focused is not self.issues:
-            self.issues.go_to_node(name)
-        self.map_pane.go_to(name)
-        self.console_app.look_at([name, *self.table.visible_keys])
+    def _share_cursor(self) -> None:
+        if name := self.current:
+            self.select(name)
 
     def _go_to_the_worst(self) -> None:
         if self.issues.keys:
             self.issues.go_to(self.issues.keys[0])
         self.set_focus(self.issues if self.issues.keys else self.table)
-        self._select(self.issues.issue.nodes[0] if self.issues.issue else self.listing.names[0])
+        self.select(self.issues.issue.nodes[0] if self.issues.issue else self.listing.names[0])
+
+    def _size_the_panes(self, height: int) -> None:
+        self._advice.display = bool(self.issues.keys) and (self.is_compact or height >= ADVICE_FROM_HEIGHT)
+        rows = min(int(height * ISSUES_SHARE), max(2, len(self.issues.keys), len(self.jobs.keys)))
+        grid = f"{1 + rows + ADVICE_LINES * self._advice.display} 1fr", "3fr 2fr" if self.jobs.keys else "3fr 1fr"
+        if grid != self._grid:
+            styles, self._grid = self.query_one(Deck).styles, grid
+            styles.grid_rows, styles.grid_columns = grid
 
     def _show_issues(self) -> None:
         waiting = self.fleet.counts[Condition.CONNECTING] or not self.fleet.nodes

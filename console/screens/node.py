@@ -121,7 +121,7 @@ class NodeScreen(NodeActionsScreen):
         place = self._order.index(self.node_name) + step if self.node_name in self._order else 0
         self.node_name = self._order[place % len(self._order)]
         if isinstance(beneath := self.app.screen_stack[0], FleetScreen):
-            beneath.follow(self.node_name)
+            beneath.select(self.node_name)
         self._pointed_at_the_fault = False
         self.timeline.show([])
         self.attempt("read the history", self._follow_timeline, group="timeline")
@@ -176,7 +176,9 @@ class NodeScreen(NodeActionsScreen):
         if node.checks and not self._pointed_at_the_fault:
             self._pointed_at_the_fault = True
             self.checks.go_to(node.checks[0].id)
-            self.gpus.go_to(next((index for check in node.problems for index in check.gpus), 0))
+            ports = (paired_ports(node.facts) if node.facts else None) or []
+            down = [place for place, port in enumerate(ports) if not port.active]
+            self.gpus.go_to([*(index for check in node.problems for index in check.gpus), *down, 0][0])
         age = f"{units.duration(time.time() - node.health.checked_at)} ago" if node.health else ""
         note = joined([tally(node.checks), [(age, "warn" if node.error else "dim")] * bool(age)])
         badge = [glyphs.glyph(node.problems[0].status)] if node.problems else []

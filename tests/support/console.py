@@ -5,6 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
+from textual import events
+
 from clusterconsole.console.app import make_app
 from tests.support.waiting import eventually
 
@@ -24,6 +26,28 @@ class Console:
 
     async def type(self, text):
         await self.pilot.press(*text)
+
+    async def paste(self, text):
+        """Much quicker than typing."""
+        await self.pilot.pause()
+        self.app.post_message(events.Paste(text))
+        await self.pilot.pause()
+
+    async def click(self, text, *, times=1, inside=None):
+        """On the first place that shows `text`, or the first from the top of the widget `inside`."""
+        await self.sees(text)
+        await self.pilot.pause()
+        lines = list(enumerate(self.text.splitlines()))[inside.region.y if inside else 0 :]
+        await self.pilot.click(offset=next((line.index(text), y) for y, line in lines if text in line), times=times)
+        await self.pilot.pause()
+
+    async def told(self, *texts):
+        """Wait for a message, which the screen may show wrapped."""
+
+        def messages():
+            return " ".join(f"{message.title} {message.message}" for message in self.app._notifications)
+
+        await self.until(lambda: all(text in messages() for text in texts), f"the message {texts}")
 
     async def sees(self, *texts):
         await self.until(lambda: all(text in self.text for text in texts), f"{texts} on the screen")
@@ -50,6 +74,8 @@ class Console:
         await self.pilot.pause()
         svg = re.sub(r"@font-face \{.*?\}", "", self.app.export_screenshot(), flags=re.DOTALL)
         svg = svg.replace("Fira Code", "DejaVu Sans Mono").replace("<svg ", '<svg xml:space="preserve" ', 1)
+        # rsvg ignores textLength, so the font is sized to make a character exactly as wide as a cell.
+        svg = svg.replace("font-size: 20px", "font-size: 20.264px; text-rendering: geometricPrecision")
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["rsvg-convert", "-o", str(path)], input=svg.encode(), check=True)
 

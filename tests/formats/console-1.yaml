@@ -1,0 +1,3 @@
+format: 1
+theme: colour-blind
+setting: ''

@@ -1,0 +1,85 @@
+"""Made-up snapshots, for fleets too large to start and for states that are hard to bring about."""
+
+import dataclasses
+import time
+from collections import Counter
+
+from clusterconsole.backends.cluster.facade import Cluster
+from clusterconsole.backends.cluster.monitor import Monitor
+from clusterconsole.backends.config import Settings
+from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample, NodeFacts, Sample
+from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
+from clusterconsole.backends.hosts.host import Host, Selection
+from clusterconsole.backends.state import FleetState, NodeState, combined, next_reading
+from clusterconsole.backends.transport.target import TransportOptions
+
+GIB = 2**30
+CHECK_IDS = ("gpu_count", "gpu_xid", "gpu_ecc", "hw_ib")
+FACTS = NodeFacts(
+    0.0,
+    driver_version="570.86",
+    gpus=tuple(
+        Gpu(n, "nvidia", "H100", f"GPU-{n}", f"0000:{n}8:00.0", memory_total_bytes=80 * GIB, processes=())
+        for n in range(8)
+    ),
+    ib=tuple(IbPort(f"mlx5_{n}", 1, "ACTIVE", rate_gbps=400, pci_address=f"0000:{n}9:00.0") for n in range(8)),
+)
+
+
+def problem(check_id, summary, status="fail", **more):
+    return CheckResult(check_id, CheckStatus(status), summary, **more)
+
+
+def node(name, *problems, facts=FACTS, **state):
+    checks = {check_id: CheckResult(check_id, CheckStatus.PASS, "fine") for check_id in CHECK_IDS}
+    checks |= {check.id: check for check in problems}
+    status = next((word for word in ("fail", "warn") if any(check.status == word for check in problems)), "pass")
+    health = NodeHealth(name, NodeStatus(status), tuple(checks.values()), facts, checked_at=time.time())
+    return NodeState(name, health, **state)
+
+
+def reading(util=0, temp=35, *, age_s=0.0, last=None):
+    gpus = tuple(GpuSample(n, util, util * GIB * 3 // 4, temp, 70 + 6 * util) for n in range(8))
+    ports = tuple(IbSample(f"mlx5_{n}", 1, True, util * 3e8, util * 3e8, 0) for n in range(8))
+    return next_reading(last, Sample(5, GIB, 8 * GIB, gpus, ports), FACTS, time.time() - age_s, 0 if age_s else 3600)
+
+
+def fleet_of(nodes, readings=None, **more):
+    nodes, idle = {entry.name: entry for entry in nodes}, reading()
+    readings = {name: idle for name, entry in nodes.items() if entry.health} | (readings or {})
+    counts = Counter(entry.condition for entry in nodes.values())
+    history = (combined([entry.load for entry in readings.values()]),)
+    return FleetState(nodes, readings, counts, history=history, at=time.time(), **more)
+
+
+def healthy(count):
+    return [node(f"g{number:0{len(str(count))}}") for number in range(1, count + 1)]
+
+
+def changed(fleet, *nodes, readings=None):
+    merged = {**fleet.nodes, **{entry.name: entry for entry in nodes}}
+    return dataclasses.replace(fleet_of(merged.values(), {**fleet.readings, **(readings or {})}), jobs=fleet.jobs)
+
+
+class _StillMonitor(Monitor):
+    def start(self):
+        """No node is contacted."""
+
+
+def showing(fleet):
+    """For `open_console`: a cluster whose monitor holds `fleet` until the test gives it another."""
+
+    def open_cluster():
+        hosts = tuple(Host(name, "127.0.0.1", port=1) for name in fleet.nodes)
+        cluster = Cluster(Selection(hosts, "hosts"), TransportOptions(), Settings())
+        cluster.monitor = _StillMonitor(cluster)
+        cluster.monitor.fleet = fleet
+        return cluster
+
+    return open_cluster
+
+
+async def publish(console, fleet):
+    await console.call(lambda cluster: setattr(cluster.monitor, "fleet", fleet))
+    await console.until(lambda: console.app.fleet is fleet, "the new snapshot")
+    await console.pilot.pause()
