@@ -87,7 +87,7 @@ def test_a_slow_rank_is_pointed_out_under_a_shell_script(make_site):
     assert result.returncode == 0, result.stderr
     verdict = site.json("why")
     assert [(rank["slow"], rank["steps"], rank["interface"]) for rank in verdict["ddp_ranks"]] == [
-        (False, 11, "lo"),
-        (True, 11, "lo"),
+        (False, 12, "lo"),
+        (True, 12, "lo"),
     ]
     assert "rank 1 on node0002: steadily slower" in site.run("why").stdout

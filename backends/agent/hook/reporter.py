@@ -24,6 +24,7 @@ MAX_THREADS = 12
 MAX_GROUPS = 32
 MAX_TEXT = 200
 MAX_MESSAGE_BYTES = 128 * 1024
+DUMP_SIGNAL = signal.SIGRTMAX - 3
 # DDP times its first ten steps, and after that one in a hundred.
 EARLY_STEPS = 12
 _TIMES = ("forward_compute_time", "backward_compute_time", "backward_comm_time")
@@ -136,6 +137,8 @@ class Reporter:
 
     def _run(self) -> None:
         with contextlib.suppress(Exception):
+            # A signal that is meant for the rank must never land on this thread.
+            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {DUMP_SIGNAL})
             self._offer_dumps()
         while True:
             last = self._exiting
@@ -147,11 +150,10 @@ class Reporter:
 
     def _offer_dumps(self) -> None:
         """While native code holds the GIL this thread is silent. A signal aimed at it can still dump the stacks."""
-        number = signal.SIGRTMAX - 3
-        if signal.getsignal(number) == signal.SIG_DFL:
+        if signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
             descriptor = os.memfd_create("clusterconsole-stacks")
-            faulthandler.register(number, descriptor, all_threads=True)
-            self._dump = [threading.get_native_id(), number, descriptor, threading.main_thread().ident or 0]
+            faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
+            self._dump = [threading.get_native_id(), DUMP_SIGNAL, descriptor, threading.main_thread().ident or 0]
 
     def _message(self) -> "dict[str, Any]":
         counted_at, self._counted_at = self._counted_at, time.time()

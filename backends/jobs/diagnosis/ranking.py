@@ -88,7 +88,7 @@ def _link(scene: Scene) -> Conclusion | None:
 
 def _unconfirmed(scene: Scene) -> Conclusion | None:
     first = earliest(each for each in _roots(scene) if not _is_confirmed(each, scene))
-    return first and _doubted(_sharing(scene, first), f"rank {first.rank} did not exit after this")
+    return _doubted(_sharing(scene, first), f"rank {first.rank} did not exit after this") if first else None
 
 
 def _doubted(conclusion: Conclusion, reason: str) -> Conclusion:

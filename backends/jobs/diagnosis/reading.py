@@ -86,7 +86,8 @@ def describe_exit(exit_code: int | None) -> str:
 
 def read_rank(output: str, own_exit_code: int | None, signatures: Signatures, shared: bool = False) -> Reading:
     """`own_exit_code` is None if we ended it or did not see it end. `shared`: it is known to run several ranks."""
-    findings, said, last_lines = [], [], []
+    findings, said = [], []
+    last_lines: list[str] = []
     for inner_rank, lines in split_streams(output, shared).items():
         transcript = parse(lines, signatures)
         if finding := _Reader(transcript, own_exit_code, signatures).finding():

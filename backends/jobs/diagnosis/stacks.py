@@ -15,11 +15,15 @@ from clusterconsole.backends.transport.target import NodeError
 
 STACKS_TIMEOUT_S = 20.0
 
+# The state, the main thread's frames and a note.
+_Key = tuple[str, tuple[Frame, ...], str | None]
+
 
 async def collect_stacks(job: JobStatus, pool: SessionPool) -> Sequence[StackGroup]:
     """The smallest group comes first: it is the likeliest to hold up the rest."""
     answers = await _ask(job, pool, job.nodes)
-    groups: dict[tuple[str, tuple[Frame, ...], str | None], list[Member]] = {}
+    groups: dict[_Key, list[Member]] = {}
+    key: _Key
     for part in job.parts:
         answer = answers[part.node]
         for rank in part.ranks:
