@@ -35,6 +35,7 @@ class Claim:
         self.site = site
         # Why nothing more may run there.
         self.lost: NodeError | None = None
+        self._own_pids: set[int | None] = set()
         self._work: set[asyncio.Task[Any]] = set()
 
     @classmethod
@@ -45,15 +46,15 @@ class Claim:
         events = session.stream("deep.operations.claim", programs=[*PROGRAMS, *more_programs])
         await stack.enter_async_context(contextlib.aclosing(events))
         claim = cls(session, facts, decode(Site, (await anext(events, (None,)))[0]))
-        claim.look_again(facts, by_load=True)
+        claim.look_again(facts)
         watching = asyncio.create_task(claim._watch(events))
         stack.push_async_callback(asyncio.gather, watching, return_exceptions=True)
         stack.callback(watching.cancel)
         return claim
 
-    def look_again(self, facts: NodeFacts, *, by_load: bool = False) -> None:
+    def look_again(self, facts: NodeFacts) -> None:
         self.facts = facts
-        if why := why_busy(facts, self.site, by_load=by_load):
+        if why := why_busy(facts, self.site, self._own_pids):
             self.lose(NodeError(self.name, f"the node is busy: {why}", _BUSY_ADVICE))
 
     def lose(self, error: NodeError) -> None:
@@ -108,6 +109,7 @@ class Claim:
             for _ in ("ports", "outcomes"):
                 report = decode(_Report, (await anext(events, (None,)))[0])
                 if report.outcomes is not None and len(report.outcomes) == count:
+                    self._own_pids.update(outcome.pid for outcome in report.outcomes)
                     return report.outcomes
                 if report.ports is not None and on_listening:
                     on_listening(report.ports)
@@ -117,7 +119,8 @@ class Claim:
         try:
             async for event, _ in events:
                 self.site = decode(Site, event)
-                self.look_again(self.facts)
+                if self.site.jobs:
+                    self.look_again(self.facts)
         except NodeError as error:
             self.lose(error)
         except MalformedRecord as error:

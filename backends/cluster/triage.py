@@ -78,11 +78,23 @@ class Triage:
         )
 
     async def include(self, names: Iterable[str], *, gpus: Collection[int] = ()) -> list[Exclusion]:
-        """Lift those of `gpus`, or else all that the nodes have. A GPU goes by the index that its exclusion shows."""
+        """Lift those of `gpus`, or else all that the nodes have.
+
+        A GPU goes by the index that it had at the node's last check, or else by the one that its exclusion shows.
+        """
+        names = list(names)
+        uuids = {name: _uuids(self._cluster.health.latest.get(name)) for name in names if gpus}
 
         def edit(entries: list[Exclusion]) -> list[Exclusion]:
-            meant = {name for found in spellings(names, by_node(entries)).values() for name in found}
-            lifted = [entry for entry in entries if entry.node in meant and (not gpus or entry.gpu_index in gpus)]
+            stored = by_node(entries)
+            found = (
+                entry
+                for name, known in spellings(names, stored).items()
+                for spelling in known
+                for entry in stored[spelling]
+                if not gpus or any(excluded_gpu([entry], index, uuids[name].get(index)) for index in gpus)
+            )
+            lifted = list(dict.fromkeys(found))
             gone = set(lifted)
             entries[:] = [entry for entry in entries if entry not in gone]
             return lifted
@@ -97,7 +109,7 @@ class Triage:
         """The reason of each failed node, leaving out faults that lie only in GPUs that are already excluded."""
         exclusions, reasons = by_node(await self.exclusions()), {}
         for health in healths:
-            uuids = {gpu.index: gpu.uuid for gpu in health.facts.gpus} if health.facts else {}
+            uuids = _uuids(health)
             entries = exclusions.get(health.name, ())
             if failed := [
                 f"{check.id}: {check.summary}"
@@ -206,11 +218,15 @@ class Triage:
         """A node that cannot list its GPUs gives none, and they are then known by index alone."""
         uuids: dict[tuple[str, int | None], str | None] = {}
         for name, health in (await self._cluster.health.survey(names)).items():
-            listed = {gpu.index: gpu.uuid for gpu in health.facts.gpus} if health.facts else {}
+            listed = _uuids(health)
             if listed and (absent := sorted(set(gpus) - set(listed))):
                 raise InputError(f"{name} has no GPU {absent[0]}", f"It has {len(listed)}, counted from 0.")
             uuids.update({(name, index): uuid and one_line(uuid)[:100] for index, uuid in listed.items()})
         return uuids
+
+
+def _uuids(health: NodeHealth | None) -> dict[int, str | None]:
+    return {gpu.index: gpu.uuid for gpu in health.facts.gpus} if health and health.facts else {}
 
 
 def _same_target(old: Exclusion, new: Exclusion) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,6 +70,7 @@ async def act_on_results(
             outcome.fail(error)
     if report is not None:
         try:
+            _refuse_to_replace_input(report, cluster)
             _write_report(Path(report), await cluster.triage.report(healths.values()))
             note(f"Wrote {report}")
         except ClusterConsoleError as error:
@@ -116,6 +119,14 @@ async def _note_spares(
         note(f"In the first {count} nodes, {fold(spares)} now stands in for {fold(first & out)}.")
     if len(after) < count:
         note(f"Only {len(after)} nodes are left, and --num-nodes asks for {count}.", "warn")
+
+
+def _refuse_to_replace_input(report: str, cluster: Cluster) -> None:
+    # The source of a list that a variable named ends in that variable.
+    for path in (cluster.selection.source.partition(" ($")[0], cluster.triage.file.path):
+        with contextlib.suppress(OSError):
+            if os.path.samefile(report, path):
+                raise ClusterConsoleError(f"the report was not written, as it would replace {path}")
 
 
 def _write_report(path: Path, text: str) -> None:

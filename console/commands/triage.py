@@ -223,7 +223,10 @@ def _with_targets(nodes: NodeOptions, targets: _Targets) -> tuple[Selection, _Ta
 
     selection = nodes.selection()
     index, added, respelt = HostIndex(selection.hosts, nodes.ssh_port), {}, []
-    for names, gpus in targets:
+    users = {host.user for host in selection.hosts}
+    for place, (names, gpus) in enumerate(targets, 1):
+        if place < len(targets) and len(names) == 1 and names[0] in users and not index.find(names[0]):
+            continue  # The first half of `user@host`.
         found = []
         for name in names:
             hosts = index.find(name)

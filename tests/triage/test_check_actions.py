@@ -72,6 +72,12 @@ def test_a_report_that_cannot_be_written_is_an_error_after_the_results(run, tmp_
     assert len(json.loads(result.stdout)["nodes"]) == 4
 
 
+def test_a_report_never_replaces_the_hostfile(cli, tmp_path):
+    (tmp_path / "hosts").write_text("localhost\n")
+    result = cli("check", "--only", "hw_swap", "--report", "hosts")
+    assert result.returncode == 1 and (tmp_path / "hosts").read_text() == "localhost\n"
+
+
 async def test_a_reason_is_never_shell_text(triage_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     reason = "'; touch hit; $(touch hit) `touch hit` \""

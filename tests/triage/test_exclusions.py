@@ -34,12 +34,12 @@ def test_an_exclusion_lasts_and_nodes_obeys_it(cli, tmp_path):
 
 
 def test_a_name_that_is_not_in_the_list_does_not_pass_silently(cli, tmp_path):
-    (tmp_path / "hosts").write_text("gpu[01-04]\n")
+    (tmp_path / "hosts").write_text("ops@gpu[01-04]\n")
     result = cli("exclude", "-H", "hosts", "gpu01", "gpu4", "--reason", "fan")
     assert result.returncode == 2 and "Did you mean gpu04?" in result.stderr
     assert cli.json("exclusions")["exclusions"] == []
-    result = cli("exclude", "other1", "--reason", "fan")
-    assert result.returncode == 0 and "Not in ./hosts" in result.stderr
+    result = cli("exclude", "ops@gpu01", "other1", "--reason", "fan")
+    assert result.returncode == 0 and "Not in ./hosts, so check the spelling: other1\n" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,15 @@ def test_a_gpu_that_cannot_be_read_is_stored_by_index_and_the_user_is_told(cli, 
     )
     assert result.returncode == 0 and "No UUID could be read on localhost" in result.stderr
     assert cli("nodes", "-w", "localhost:3").stdout == "localhost slots=2 devices=0,2\n"
+
+
+async def test_a_gpu_whose_index_has_shifted_is_included_by_the_index_that_it_now_shows(make_demo):
+    async with make_demo(1).cluster() as cluster:
+        shifted = Exclusion("gpu01", "ECC", "ann", 1, gpu_uuid="GPU-00000000-de30-4000-8000-000000000002", gpu_index=3)
+        cluster.triage.file.change(lambda entries: entries.append(shifted))
+        await cluster.health.survey(cluster.names)
+        assert await cluster.triage.include(["gpu01"], gpus=[3]) == []
+        assert await cluster.triage.include(["gpu01"], gpus=[2]) == [shifted]
 
 
 def test_the_uuid_decides_when_indices_shift():

@@ -72,7 +72,8 @@ class Child:
         with self._output:
             size = os.fstat(self._output.fileno()).st_size
             data = os.pread(self._output.fileno(), MAX_OUTPUT_BYTES, max(0, size - MAX_OUTPUT_BYTES))
-        return {"exit_code": exit_code, "output": data.decode("utf-8", "replace")}
+        pid = self._process.pid if self._process else None
+        return {"exit_code": exit_code, "output": data.decode("utf-8", "replace"), "pid": pid}
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from clusterconsole.backends.agent.deep.bench import PORT_WORD
@@ -53,6 +53,7 @@ class Outcome:
     # None if it had to be ended; negative for a signal.
     exit_code: int | None
     output: str = ""
+    pid: int | None = None
 
     @property
     def is_setup_trouble(self) -> bool:
@@ -83,13 +84,13 @@ class Site:
         return next((self.programs[name] for name in names if name in self.programs), None)
 
 
-def why_busy(facts: NodeFacts, site: Site, *, by_load: bool) -> str | None:
-    """Load counts only before the first test, since it still shows just after one of our own."""
+def why_busy(facts: NodeFacts, site: Site, own_pids: Collection[int | None]) -> str | None:
+    """A reading can be seconds old, and so still show the benchmarks of `own_pids` and their load."""
+    by_load = not own_pids
     if site.jobs:
         return f"job {site.jobs[0]} is running there"
     for gpu in facts.gpus:
-        if gpu.processes:
-            process = gpu.processes[0]
+        if process := next((found for found in gpu.processes or () if found.pid not in own_pids), None):
             owner = ", ".join(filter(None, (process.command and process.command[:60], process.user)))
             return f"process {process.pid}{f' ({owner})' if owner else ''} is using GPU {gpu.index}"
         # Containers and MIG hide other people's processes.

@@ -132,7 +132,7 @@ class Tournament:
         if best:
             summary = f"slow in every pair, but not isolated: {_figure(best)}"
             return result(CheckStatus.WARN, summary, "Run --pairs again, with more good nodes.")
-        error = next((trial.error for trial in trials.values()), "no idle node was there to pair it with")
+        error = next((trial.error for trial in trials.values()), "no idle node like it was there to pair it with")
         return result(CheckStatus.UNKNOWN, f"not measured: {error}")
 
 

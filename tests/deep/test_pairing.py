@@ -1,0 +1,67 @@
+"""The choice of pairs, on made-up links."""
+
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clusterconsole.backends.health.deep.pairing import Tournament, Trial
+
+
+def play(count, link, line_gbps=None):
+    """Each node's status, and the number of rounds."""
+    tournament = Tournament([str(node) for node in range(count)], 0.7, "a test", line_gbps)
+    rounds = 0
+    for pairs in iter(tournament.next_round, []):
+        assert len({name for pair in pairs for name in pair}) == 2 * len(pairs)
+        rounds += 1
+        for one, other in pairs:
+            tournament.add(one, other, link({int(one), int(other)}))
+    return [result.status.value for result in tournament.results().values()], rounds
+
+
+def slow_with(bad):
+    return lambda pair: Trial(200 if pair & bad else 390)
+
+
+def test_in_small_fleets_every_minority_of_bad_nodes_is_isolated():
+    # With half of them bad, every pair that is tried can be equally slow. Four nodes all meet, so even that shows.
+    for count in range(3, 11):
+        for size in range(3 if count == 4 else (count + 1) // 2):
+            for bad in itertools.combinations(range(count), size):
+                statuses, _ = play(count, slow_with(set(bad)))
+                assert statuses == ["fail" if node in bad else "pass" for node in range(count)], (count, bad)
+
+
+@given(st.integers(11, 200), st.data())
+def test_in_large_fleets_the_bad_nodes_and_no_others_fail(count, data):
+    bad = data.draw(st.sets(st.integers(0, count - 1), max_size=count // 3))
+    assert play(count, slow_with(bad))[0] == ["fail" if node in bad else "pass" for node in range(count)]
+
+
+def test_a_healthy_fleet_takes_two_rounds_and_one_bad_node_one_more():
+    assert play(1024, slow_with(set()))[1] == 2
+    assert play(1024, slow_with({500}))[1] == 3
+
+
+def test_crowded_uplinks_between_racks_blame_no_node():
+    assert set(play(40, lambda pair: Trial(390 if len({node // 5 for node in pair}) == 1 else 100))[0]) == {"pass"}
+
+
+def test_a_firewall_everywhere_is_unknown_and_on_one_node_is_its_fault():
+    assert play(6, lambda _: Trial(error="refused"))[0] == ["unknown"] * 6
+    assert play(4, lambda pair: Trial(error="refused") if 1 in pair else Trial(390))[0] == [
+        "pass",
+        "fail",
+        "pass",
+        "pass",
+    ]
+
+
+def test_a_test_that_cannot_be_set_up_blames_nobody():
+    statuses, _ = play(6, lambda pair: Trial(error="no library", telling=False) if 0 in pair else Trial(390))
+    assert statuses == ["unknown"] + ["pass"] * 5
+
+
+def test_two_nodes_far_below_their_line_rate_get_a_warning():
+    assert play(2, lambda _: Trial(90), line_gbps=400)[0] == ["warn", "warn"]
