@@ -42,10 +42,13 @@ class Printer:
             self._progress(source, chunk.data)
         elif chunk.kind is ChunkKind.OUTPUT:
             self._unfinished.pop(source, None)
-            prefix = source.encode() + b": "
-            self._write(1, prefix + self._shown(chunk.data)[:-1].replace(b"\n", b"\n" + prefix) + b"\n")
+            self.lines(1, source.encode() + b": ", chunk.data)
         elif not chunk.routine:
             self.message(f"{source} -- {one_line(chunk.data.decode(errors='replace'))}")
+
+    def lines(self, descriptor: int, prefix: bytes, data: bytes) -> None:
+        """`data` is whole lines."""
+        self._write(descriptor, prefix + self._shown(data)[:-1].replace(b"\n", b"\n" + prefix) + b"\n")
 
     def message(self, text: str) -> None:
         self._write(2, plain(text).encode() + b"\n")

@@ -96,7 +96,7 @@ def login_refused(user: str, said: str = "") -> Failure:
 
 def login_stalled(seconds: float) -> Failure:
     advice = "The node may be overloaded, or its home directory or user directory (LDAP) may hang."
-    return Failure(Step.LOGIN, f"the login did not finish within {seconds:g} s", advice)
+    return Failure(Step.CONNECTION, f"the login did not finish within {seconds:g} s", advice)
 
 
 def _aside(text: str) -> str:

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import abc
 import asyncio
-from collections.abc import Callable
 from typing import Protocol
 
 STDERR_KEPT_BYTES = 8192
 UNREAD_LIMIT_BYTES = 2 * 1024 * 1024
-
-# Gets the bytes, and whether they are from stderr.
-OnOutput = Callable[[bytes, bool], None]
 
 
 class Pipe(Protocol):
@@ -36,9 +32,10 @@ class CommandPipe(abc.ABC):
         # Set by the first output on stdout, or by the end.
         self.started = asyncio.Event()
         self.ended = asyncio.Event()
-        self._unread = bytearray()
+        self._unread: tuple[list[bytes], list[bytes]] = [], []
+        self._unread_bytes = 0
+        self._is_discarding = False
         self._stderr = b""
-        self._on_output: OnOutput | None = None
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
@@ -61,19 +58,29 @@ class CommandPipe(abc.ABC):
         return self._stderr.decode(errors="replace")
 
     async def read(self) -> bytes:
-        while not self._unread and not self.ended.is_set():
+        while output := await self.read_both():
+            if output[0]:
+                return output[0]
+        return b""
+
+    async def read_both(self) -> tuple[bytes, bytes] | None:
+        """All that has come on stdout and on stderr since the last read, or None at the end."""
+        while not self._unread_bytes:
+            if self.ended.is_set():
+                return None
             self._readable.clear()
             await self._readable.wait()
         return self._take_unread()
 
-    def divert(self, on_output: OnOutput) -> None:
-        """Pass on all output as it arrives, which is several times cheaper than reading it."""
-        self._on_output = on_output
-        if self._stderr:
-            on_output(self._stderr, True)
-        if self._unread:
-            on_output(bytes(self._unread), False)
-            self._take_unread()
+    async def read_all(self) -> tuple[bytes, bytes]:
+        pieces = []
+        while output := await self.read_both():
+            pieces.append(output)
+        return b"".join(stdout for stdout, _ in pieces), b"".join(stderr for _, stderr in pieces)
+
+    async def abort(self) -> None:
+        """As `close`, for a command that will not end by itself."""
+        await self.close()
 
     async def drain(self) -> None:
         await self._writable.wait()
@@ -88,12 +95,16 @@ class CommandPipe(abc.ABC):
     def resume_writing(self) -> None:
         self._writable.set()
 
-    def _take_unread(self) -> bytes:
-        data = bytes(self._unread)
-        self._unread.clear()
-        if len(data) >= UNREAD_LIMIT_BYTES:
+    def _take_unread(self) -> tuple[bytes, bytes]:
+        (stdout, stderr), was_full = self._unread, self._unread_bytes >= UNREAD_LIMIT_BYTES
+        self._unread, self._unread_bytes = ([], []), 0
+        if was_full:
             self._set_reading(True)
-        return data
+        return b"".join(stdout), b"".join(stderr)
+
+    def _discard_output(self) -> None:
+        self._is_discarding = True
+        self._take_unread()
 
     def _received(self, data: bytes, is_stderr: bool) -> None:
         if is_stderr:
@@ -101,12 +112,11 @@ class CommandPipe(abc.ABC):
         elif not self.has_printed:
             self.has_printed = True
             self.started.set()
-        if self._on_output:
-            self._on_output(data, is_stderr)
-        elif not is_stderr:
-            self._unread += data
+        if not self._is_discarding:
+            self._unread[is_stderr].append(data)
+            self._unread_bytes += len(data)
             self._readable.set()
-            if len(self._unread) >= UNREAD_LIMIT_BYTES:
+            if self._unread_bytes >= UNREAD_LIMIT_BYTES:
                 self._set_reading(False)
 
     def _end(self, return_code: int | None) -> None:

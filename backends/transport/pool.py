@@ -35,8 +35,12 @@ class SessionPool:
         self.connector.prompts.asker = asker
 
     def ask_again(self) -> None:
-        """Let later logins repeat the questions that the user declined or got wrong."""
+        """Let later logins try the nodes that refused, and repeat the questions that were declined or got wrong."""
         self.connector.prompts.ask_again()
+
+    def share_answers(self, other: SessionPool) -> None:
+        """Before connecting, take over the other pool's asker and what the user has typed."""
+        self.connector.prompts = other.connector.prompts
 
     def add(self, targets: Iterable[Target]) -> None:
         """Learn of more nodes. A name that is already known keeps its target."""

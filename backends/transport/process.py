@@ -9,6 +9,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
+from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.failures import from_os_error
 from clusterconsole.backends.transport.pipe import CommandPipe
 from clusterconsole.backends.transport.target import Failure, Step
@@ -62,14 +63,14 @@ class ProcessPipe(CommandPipe, asyncio.SubprocessProtocol):
 
     async def close(self) -> None:
         """A process that has already left its pipes to a child is not waited for, and the child lives on."""
-        self.divert(lambda *_: None)
+        self._discard_output()
         self.write_eof()
         try:
             # srun ends its step on TERM, but not on KILL.
             for number in (signal.SIGTERM, signal.SIGKILL):
                 if self._transport.get_returncode() is None:
                     with contextlib.suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(self.ended.wait(), EXIT_LIMIT_S)
+                        await within(self.ended.wait(), EXIT_LIMIT_S)
                     self.send_signal(number)
         finally:
             self._transport.close()
@@ -109,21 +110,17 @@ class ProcessPipe(CommandPipe, asyncio.SubprocessProtocol):
         return stdin if stdin and not stdin.is_closing() else None
 
     def _set_reading(self, reading: bool) -> None:
-        stdout = cast(asyncio.ReadTransport, self._transport.get_pipe_transport(1))
-        if reading:
-            stdout.resume_reading()
-        else:
-            stdout.pause_reading()
+        for number in self._open:
+            stream = cast(asyncio.ReadTransport, self._transport.get_pipe_transport(number))
+            (stream.resume_reading if reading else stream.pause_reading)()
 
 
 async def capture(argv: Sequence[str], limit_s: float) -> tuple[int | None, str, str]:
     """A local program's exit code, stdout and stderr. Raises asyncio.TimeoutError."""
     pipe = await ProcessPipe.start(argv)
-    output = {False: bytearray(), True: bytearray()}
-    pipe.divert(lambda data, is_stderr: output[is_stderr].extend(data))
     pipe.write_eof()
     try:
-        await asyncio.wait_for(pipe.ended.wait(), limit_s)
+        stdout, stderr = await within(pipe.read_all(), limit_s)
     finally:
         await pipe.abort()
-    return pipe.exit_code, os.fsdecode(bytes(output[False])), os.fsdecode(bytes(output[True]))
+    return pipe.exit_code, os.fsdecode(stdout), os.fsdecode(stderr)

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from clusterconsole.backends.plaintext import one_line, plain
 from clusterconsole.backends.transport.asker import Asker, UnknownKey
+from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.failures import KeyToConfirm
 from clusterconsole.backends.transport.sshconfig.values import SshConfig
 
@@ -31,6 +32,8 @@ class Prompts:
         self.one_question = asyncio.Lock()
         # Counts the times that the user has asked to be asked again.
         self.round = 0
+        # By the key's path.
+        self.passphrases: dict[str, str] = {}
         self._accounts: dict[Hashable, _Account] = {}
         self._warned: set[str] = set()
 
@@ -102,7 +105,7 @@ class HostKeyQuestions:
         while self._running:
             self._changed.clear()
             try:
-                await asyncio.wait_for(self._changed.wait(), GATHERING_QUIET_S)
+                await within(self._changed.wait(), GATHERING_QUIET_S)
             except asyncio.TimeoutError:
                 return
 

@@ -14,6 +14,7 @@ from clusterconsole.backends.agent.wire import MARKER, FrameReader, WireError, p
 from clusterconsole.backends.plaintext import one_line
 from clusterconsole.backends.records import MalformedRecord, decode
 from clusterconsole.backends.transport.bundle import NO_PYTHON_EXIT_CODE, agent_payload, resource
+from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.pipe import Pipe
 from clusterconsole.backends.transport.target import NodeDown, NodeError, Step
 
@@ -61,7 +62,7 @@ class NodeSession:
         """Send the agent down `pipe`, which runs `agent_command`."""
         session = cls(name, pipe)
         try:
-            await asyncio.wait_for(session._start(), START_TIMEOUT_S)
+            await within(session._start(), START_TIMEOUT_S)
         except asyncio.TimeoutError:
             advice = "Look for a shell start-up file that waits for input or a hung home directory."
             down = NodeDown(name, Step.AGENT, f"the agent did not start within {START_TIMEOUT_S:g} s", advice)

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from clusterconsole.backends.plaintext import one_line
+from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.once import Once
 from clusterconsole.backends.transport.process import ProcessPipe, capture
 from clusterconsole.backends.transport.target import Failure, Step
@@ -72,7 +73,7 @@ class Srun:
         async with self._starting:
             pipe = await ProcessPipe.start(["sh", "-c", _DETACHED, "sh", *argv] if lasting else argv, environment)
             try:
-                await asyncio.wait_for(pipe.started.wait(), STEP_LIMIT_S)
+                await within(pipe.started.wait(), STEP_LIMIT_S)
                 if pipe.has_printed or not _complaint(pipe.stderr):
                     return pipe
                 raise Failure(Step.LOGIN, f"srun did not start a step: {_complaint(pipe.stderr)}")

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from clusterconsole.backends.hosts.host import Selection
     from clusterconsole.backends.transport.target import TransportOptions
 
+MAX_SECONDS = 2_000_000
+
 
 @dataclass(frozen=True)
 class NodeOptions:
@@ -80,6 +82,18 @@ class NodeOptions:
         return cluster
 
 
+class Seconds(click.ParamType):
+    """A time limit. As for pdsh, 0 is the same as giving none."""
+
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float | None:
+        seconds: float = click.FLOAT.convert(value, param, ctx)
+        if not 0 <= seconds <= MAX_SECONDS:
+            self.fail(f"{value} is not between 0 and {MAX_SECONDS:,} seconds.", param, ctx)
+        return seconds or None
+
+
 _OPTIONS = (
     click.option("-H", "--hostfile", type=click.Path(), metavar="FILE", help="The file that lists the nodes."),
     click.option("-w", "nodeset", multiple=True, metavar="NODESET", help="The nodes, such as gpu[01-16], or ^FILE."),
@@ -99,8 +113,7 @@ _OPTIONS = (
         "-t",
         "--connect-timeout",
         "connect_timeout_s",
-        type=click.FloatRange(0, min_open=True),
-        metavar="SECONDS",
+        type=Seconds(),
         help="How long to wait for a connection.",
     ),
 )

@@ -14,6 +14,7 @@ import asyncssh
 
 from clusterconsole.backends.plaintext import one_line
 from clusterconsole.backends.transport import failures
+from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.native.channel import ChannelPipe
 from clusterconsole.backends.transport.native.dial import dial, start_proxy
 from clusterconsole.backends.transport.native.identities import Identities
@@ -63,7 +64,7 @@ class NativeClient:
             link.commands += 1
             try:
                 opening = link.connection.create_session(ChannelPipe, os.fsencode(command))  # type: ignore[arg-type]
-                _, pipe = await asyncio.wait_for(opening, LOGIN_LIMIT_S)
+                _, pipe = await within(opening, LOGIN_LIMIT_S)
             except BaseException as error:
                 link.is_retired = True
                 self._release(link)

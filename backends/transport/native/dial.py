@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from clusterconsole.backends.transport import failures
+from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.process import ProcessPipe
 from clusterconsole.backends.transport.sshconfig.values import SshConfig
 
@@ -30,7 +31,7 @@ async def dial(config: SshConfig) -> socket.socket:
                 if source := config.get("bindaddress"):
                     connection.bind((source, 0))
                 connecting = asyncio.get_running_loop().sock_connect(connection, address)
-                await asyncio.wait_for(connecting, config.connect_timeout_s)
+                await within(connecting, config.connect_timeout_s)
             except asyncio.TimeoutError:
                 failure = failures.timed_out(config.connect_timeout_s)
             except OSError as error:
@@ -71,7 +72,7 @@ async def _look_up(config: SshConfig) -> list[Any]:
     # Not in asyncio's few threads: names that hang would hold up the others there, and then our exit.
     threading.Thread(target=ask, daemon=True).start()
     try:
-        answer = await asyncio.wait_for(answers.get(), LOOKUP_LIMIT_S)
+        answer = await within(answers.get(), LOOKUP_LIMIT_S)
     except asyncio.TimeoutError:
         answer = f"no answer within {LOOKUP_LIMIT_S:g} s"
     if isinstance(answer, str):

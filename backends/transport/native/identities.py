@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import asyncssh
 
+from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.failures import NeedsSystemSsh
 from clusterconsole.backends.transport.native.known_hosts import key_type
 from clusterconsole.backends.transport.native.trust import CERTIFICATE, is_too_short
@@ -103,12 +104,19 @@ class _KeyFile:
         return self._key.public_data
 
     async def _unlock(self) -> None:
+        if await self._opens_with(self._prompts.passphrases.get(self._path)):
+            return
         for again in ("", "Wrong passphrase. ", "Wrong passphrase. "):
-            if not (passphrase := await self._prompts.secret(f"{again}Passphrase for the key {self._path}: ")):
+            passphrase = await self._prompts.secret(f"{again}Passphrase for the key {self._path}: ")
+            if not passphrase or await self._opens_with(passphrase):
                 return
+
+    async def _opens_with(self, passphrase: str | None) -> bool:
+        if passphrase:
             with contextlib.suppress(ValueError):
                 self._key = await asyncio.to_thread(asyncssh.import_private_key, self._encrypted, passphrase, True)
-                return
+                self._prompts.passphrases[self._path] = passphrase
+        return self._key is not None
 
 
 class Identities:
@@ -158,7 +166,7 @@ class Identities:
     async def _list_agent(self, socket: str) -> list[Identity]:
         agent = self._agents.setdefault(socket, asyncssh.SSHAgentClient(socket))
         try:
-            keys = await asyncio.wait_for(agent.get_keys(), AGENT_LIMIT_S)
+            keys = await within(agent.get_keys(), AGENT_LIMIT_S)
         except (ValueError, asyncio.TimeoutError):
             self._agents.pop(socket).close()
             return []

@@ -1,0 +1,145 @@
+"""Shell commands and copies on many nodes. They use plain SSH, and need no Python there."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.transport import slurm
+from clusterconsole.backends.transport.command import CommandResult, OnOutput, RemoteCommand
+from clusterconsole.backends.transport.target import NodeError
+
+if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.facade import Cluster
+    from clusterconsole.backends.transport.archive import Archive
+
+__all__ = ["CommandResult", "CopyProgress", "Shell"]
+
+COMMANDS_AT_ONCE = 1024
+COPIES_AT_ONCE = 64
+KEPT_OUTPUT_BYTES = 256 * 1024 * 1024
+LEAST_KEPT_BYTES = 16 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class CopyProgress:
+    sent_bytes: int
+    # For the nodes that have not failed.
+    total_bytes: int
+    # The nodes that are through, and the errors of those that failed.
+    results: Mapping[str, NodeError | None]
+
+
+class Shell:
+    def __init__(self, cluster: Cluster) -> None:
+        self._pool = cluster.pool
+
+    async def run(
+        self,
+        command: str,
+        names: Sequence[str],
+        *,
+        timeout_s: float | None = None,
+        fanout: int = COMMANDS_AT_ONCE,
+        merge_stderr: bool = False,
+        keep_output: bool = True,
+        on_output: OnOutput | None = None,
+        on_result: Callable[[CommandResult], None] | None = None,
+    ) -> dict[str, CommandResult]:
+        """Give `command` to each node's login shell, with an empty stdin.
+
+        Cancelling this ends the commands. `on_result` still hears of every node, with the output so far.
+        """
+        if not command.strip() or "\0" in command:
+            raise InputError("the command is empty" if "\0" not in command else "the command holds a NUL character")
+        keep_bytes = max(LEAST_KEPT_BYTES, KEPT_OUTPUT_BYTES // max(1, len(names))) if keep_output else 0
+        turns = asyncio.Semaphore(fanout)
+        results: dict[str, CommandResult] = {}
+
+        async def run_on(name: str) -> None:
+            remote = RemoteCommand(self._pool.connector, self._pool.targets[name], keep_bytes, merge_stderr, on_output)
+            try:
+                async with turns:
+                    await remote.run(command, timeout_s)
+            finally:
+                results[name] = remote.result
+                if on_result:
+                    on_result(results[name])
+
+        await _together(map(run_on, names))
+        return {name: results[name] for name in names}
+
+    async def copy(
+        self,
+        sources: Sequence[str] | Archive,
+        destination: str,
+        names: Sequence[str],
+        *,
+        fanout: int = COPIES_AT_ONCE,
+        on_progress: Callable[[CopyProgress], None] | None = None,
+    ) -> dict[str, NodeError | None]:
+        """A relative `destination` starts in the node's home."""
+        from clusterconsole.backends.transport.archive import Archive
+        from clusterconsole.backends.transport.delivery import Delivery
+
+        if not destination or "\0" in destination:
+            raise InputError("the destination is empty", "Write . for the home folder.")
+        archive = sources if isinstance(sources, Archive) else await asyncio.to_thread(Archive, sources)
+        deliveries = {name: Delivery(self._pool.connector, self._pool.targets[name], archive) for name in names}
+        results: dict[str, NodeError | None] = {}
+        sent = dict.fromkeys(names, 0)
+        sent_bytes, total_bytes = 0, archive.size_bytes * len(names)
+        turns = asyncio.Semaphore(fanout)
+        # On a shared file system, a node that looked late would find the folder made, and copy into it.
+        must_agree = archive.is_one_folder and not destination.endswith("/")
+        undecided, all_decided = set(names), asyncio.Event()
+
+        def count(name: str, size: int) -> None:
+            nonlocal sent_bytes
+            sent[name] += size
+            sent_bytes += size
+            if on_progress:
+                on_progress(CopyProgress(sent_bytes, total_bytes, results))
+
+        async def copy_to(name: str) -> None:
+            nonlocal total_bytes
+            try:
+                async with contextlib.nullcontext() if must_agree else turns:
+                    try:
+                        await deliveries[name].prepare(destination)
+                    finally:
+                        undecided.discard(name)
+                        if not (must_agree and undecided):
+                            all_decided.set()
+                    await all_decided.wait()
+                    async with turns if must_agree else contextlib.nullcontext():
+                        await deliveries[name].send(lambda size: count(name, size))
+                results[name] = None
+                count(name, 0)
+            except NodeError as error:
+                results[name] = error
+                total_bytes -= archive.size_bytes
+                count(name, -sent[name])
+            finally:
+                await deliveries[name].close()
+
+        await _together(map(copy_to, names))
+        return {name: results[name] for name in names}
+
+    def login_argv(self, name: str) -> list[str]:
+        """The program that gives the user a shell on the node."""
+        return self._pool.connector.login_argv(self._pool.targets[name])
+
+    async def drain_reasons(self) -> Mapping[str, slurm.Drain]:
+        return await slurm.drain_reasons()
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Unlike a plain gather, it lets every task clean up before it raises."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

@@ -1,0 +1,63 @@
+"""Learn which processes are a remote command's, so as to end them. Closing an SSH channel ends nothing."""
+
+from __future__ import annotations
+
+import re
+
+# It goes before the command, and bash, zsh, fish and tcsh read it alike. If we are gone by then, nothing runs.
+TRACE = (
+    "sh -c '{ read -r b </proc/sys/kernel/random/boot_id; read -r s </proc/$PPID/stat; } 2>/dev/null; "
+    """echo "clusterconsole-trace $b $s"' || exit; """
+)
+
+_MARK = b"clusterconsole-trace "
+_FIELDS = re.compile(rb"([0-9a-f-]{36}) ([0-9]+) \(.*\)(?: \S+){19} ([0-9]+) ")
+_MAX_NOISE_BYTES = 64 * 1024
+
+# The shell leads a session (sshd) or a group (Slurm). Its number cannot be given out again while either has a member.
+_END = r"""
+[ "$(cat /proc/sys/kernel/random/boot_id)" = "$boot" ] || exit 1
+if stat=$(cat /proc/$pid/stat 2>/dev/null); then
+  set -- ${stat##*) }
+  [ "${20}" = "$born" ] || exit 1
+fi
+for signal in TERM CONT 0 0 0 0 0 0 0 0 KILL KILL; do
+  ours=$(cat /proc/[0-9]*/stat 2>/dev/null | LC_ALL=C sed -n \
+    -e "s/^\($pid\) .*) [^Z] [^)]*\$/\1/p" \
+    -e "s/^\([0-9]*\) .*) [^Z] [0-9]* $pid [^)]*\$/\1/p" \
+    -e "s/^\([0-9]*\) .*) [^Z] [0-9]* [0-9]* $pid [^)]*\$/\1/p")
+  [ -n "$ours" ] || exit 0
+  kill -$signal $ours 2>/dev/null
+  sleep 0.2
+done
+exit 1
+"""
+
+
+class Trace:
+    """Takes TRACE's line out of a command's stdout."""
+
+    def __init__(self) -> None:
+        # Ends the command, and exits with 0 once none of its processes is left.
+        self.ending_script: str | None = None
+        self.is_read = False
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        if self.is_read:
+            return data
+        noise, mark, rest = (self._held + data).partition(_MARK)
+        line, newline, output = rest.partition(b"\n")
+        if not newline and len(line) < _MAX_NOISE_BYTES:
+            # Whole lines of a start-up file's noise need not wait.
+            cut = len(noise) if mark else max(noise.rfind(b"\n") + 1, len(noise) - len(_MARK))
+            self._held = noise[cut:] + mark + rest
+            return noise[:cut]
+        self.is_read, self._held = True, b""
+        if (fields := _FIELDS.match(line)) and int(fields[2]) > 1:
+            self.ending_script = f"boot={fields[1].decode()} pid={int(fields[2])} born={int(fields[3])}{_END}"
+        return noise + output
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return held
