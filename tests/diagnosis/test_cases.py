@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from clusterconsole.backends.launch.defaults import new_spec
+from clusterconsole.console.commands.options import NodeOptions
 from tests.diagnosis.scenes import Rank, verdict_on
 from tests.support.tools import need_shared
 
@@ -42,15 +44,18 @@ def test_every_failure_from_its_text(scenarios, per_node):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_every_scenario_as_real_processes(scenarios, make_site, size):
+async def test_every_scenario_as_real_processes_on_real_openssh(scenarios, make_site, size):
     assert {len(scenario["ranks"]) for scenario in scenarios} == {2, 3, 4}
     site = make_site(size)
     script = site.script(ACTOR)
-    jobs = {}
-    for scenario in scenarios:
-        if len(scenario["ranks"]) == size:
+    chosen = [scenario for scenario in scenarios if len(scenario["ranks"]) == size]
+    async with NodeOptions(hostfile=str(site.lab.hostfile), ssh_config=str(site.lab.ssh_config)).cluster() as cluster:
+        jobs = []
+        for scenario in chosen:
             (script.folder / scenario["id"]).write_text(json.dumps(scenario["ranks"]))
-            jobs[site.detach(script, scenario["id"])] = scenario
-    for job, scenario in jobs.items():
-        site.ended(job)
-        assert answer(site.json("why", job)) == scenario["expect"], scenario["id"]
+            spec = new_spec([str(script), scenario["id"]], cwd=str(script.folder))
+            jobs.append(await cluster.jobs.start(await cluster.jobs.preview(spec)))
+        for job, scenario in zip(jobs, chosen, strict=True):
+            async for _ in cluster.jobs.follow(job.id, output=False):
+                pass
+            assert answer((await cluster.jobs.why(job.id)).to_json()) == scenario["expect"], scenario["id"]

@@ -159,6 +159,14 @@ def test_a_process_that_runs_several_ranks_is_blamed_by_pytorchs_number():
     assert (verdict.rank, verdict.node, verdict.victims) == (3, "n1", (0, 2))
 
 
+@pytest.mark.parametrize(("pid", "rank"), [(502, 2), (999, None)])
+def test_an_inner_launchers_report_names_the_rank_by_its_pid(pid, rank):
+    processes = [{"pid": 500 + number, "rank": number} for number in range(3)]
+    output = f"[rank1]: step 5\nE0101 10:00:00.1 9 api.py:1] failed (exitcode: -9) local_rank: 2 (pid: {pid})\n"
+    verdict = verdict_on(Rank(output, progress={"processes": processes}))
+    assert (verdict.rank, verdict.node, verdict.cause) == (rank, "n0", "host-oom")
+
+
 def test_a_nodes_text_cannot_act_on_a_terminal():
     verdict = verdict_on(Rank(traceback("ValueError: \x1b]0;title\x07\x1b[2J\x08" + "x" * 9000)))
     assert all(line.isprintable() and len(line) < 400 for line in verdict.lines())

@@ -91,3 +91,21 @@ def test_a_slow_rank_is_pointed_out_under_a_shell_script(make_site):
         (True, 12, "lo"),
     ]
     assert "rank 1 on node0002: steadily slower" in site.run("why").stdout
+
+
+def test_torch_compile_does_not_trace_the_hook(make_site):
+    need_module("torch")
+    site = make_site(1)
+    script = site.script("""
+        import torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.compile(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)), backend="eager")
+        for _ in range(15):
+            model(torch.ones(2)).sum().backward()
+        torch.distributed.destroy_process_group()
+    """)
+    result = site.run("launch", *LOOPBACK, "--env", "TORCH_LOGS=dynamo", script)
+    traced = [line for line in result.stdout.splitlines() if "start tracing" in line]
+    assert traced, result
+    assert [line for line in traced if "clusterconsole hook" in line] == []
+    assert site.json("why")["ddp_ranks"][0]["steps"] == 15

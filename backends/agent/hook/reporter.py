@@ -39,29 +39,39 @@ def arm(c10d: Any, address: str) -> None:
             reporters[os.getpid()] = Reporter(c10d, address)
             reporters[os.getpid()].start()
 
-    for name in ("rendezvous", "_update_default_pg"):
-        _call_after(c10d, name, wake)
+    def count(*_: object) -> None:
+        reporters[os.getpid()].count_for_the_last_time()
+
+    _wrap(c10d, "rendezvous", after=wake)
+    # This is called as the default group is made, and as it is destroyed.
+    _wrap(c10d, "_update_default_pg", before=count, after=wake)
 
 
-def _call_after(owner: Any, name: str, follow: "Callable[..., None]") -> None:
+def _wrap(owner: Any, name: str, after: "Callable[..., None]", before: "Callable[..., None] | None" = None) -> None:
     original = getattr(owner, name, None)
     if original is None:
         return
 
     @functools.wraps(original)
     def wrapper(*args: Any, **options: Any) -> Any:
+        if before:
+            _quietly(before, args)
         try:
             result = original(*args, **options)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
-        try:  # noqa: SIM105 (this runs at every step, and contextlib.suppress is ten times slower)
-            follow(*args)
-        except Exception:
-            pass
+        _quietly(after, args)
         return result
 
     setattr(owner, name, wrapper)
+
+
+def _quietly(function: "Callable[..., None]", args: "tuple[Any, ...]") -> None:
+    try:  # noqa: SIM105 (this runs at every step, and contextlib.suppress is ten times slower)
+        function(*args)
+    except Exception:
+        pass
 
 
 class DdpReader:
@@ -69,7 +79,7 @@ class DdpReader:
 
     def __init__(self) -> None:
         self.report = None  # type: dict[str, Any] | None
-        self._steps = 0
+        self.steps = 0
         self._due_at = 0.0
         self._times = collections.deque(maxlen=15)  # type: collections.deque[list[int]]
         self._logger_id = 0
@@ -79,14 +89,14 @@ class DdpReader:
         """Of several models, follow the largest."""
         size_bytes = logger._get_ddp_logging_data().ints_map.get("total_parameter_size_bytes", 0)
         if size_bytes >= self._largest_bytes:
-            self._largest_bytes, self._logger_id, self._steps = size_bytes, id(logger), 0
+            self._largest_bytes, self._logger_id, self.steps = size_bytes, id(logger), 0
             self._times.clear()
             self._read(logger)
 
     def stepped(self, logger: Any) -> None:
         if id(logger) == self._logger_id:
-            self._steps += 1
-            if self._steps <= EARLY_STEPS or time.monotonic() >= self._due_at:
+            self.steps += 1
+            if self.steps <= EARLY_STEPS or time.monotonic() >= self._due_at:
                 self._read(logger)
 
     def _read(self, logger: Any) -> None:
@@ -97,7 +107,7 @@ class DdpReader:
         times = [numbers.get(name, 0) for name in _TIMES]
         if any(times) and (not self._times or self._times[-1] != times):
             self._times.append(times)
-        self.report = {"data": {**data, **numbers}, "steps": self._steps, "times_ns": list(self._times)}
+        self.report = {"data": {**data, **numbers}, "times_ns": list(self._times)}
 
 
 def _shortened(text: str) -> str:
@@ -116,6 +126,7 @@ class Reporter:
         self._exiting = False
         self._rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
         self._groups = {}  # type: dict[str, int]
+        self._last_groups = {}  # type: dict[str, int]
         self._counted_at = time.time()
         self._moved_after = None  # type: float | None
         self._dump = None  # type: list[int] | None
@@ -124,8 +135,11 @@ class Reporter:
         self._thread.start()
         atexit.register(self._stop)
         logger = getattr(sys.modules.get("torch._C._distributed_c10d"), "Logger", None)
-        _call_after(logger, "set_construction_data_and_log", self._ddp.constructed)
-        _call_after(logger, "set_runtime_stats_and_log", self._ddp.stepped)
+        _wrap(logger, "set_construction_data_and_log", self._ddp.constructed)
+        _wrap(logger, "set_runtime_stats_and_log", self._ddp.stepped)
+
+    def count_for_the_last_time(self) -> None:
+        self._last_groups = self._sequence_numbers()
 
     def _stop(self) -> None:
         """A thread that is inside PyTorch when the interpreter shuts down aborts the process, so it ends first."""
@@ -161,7 +175,7 @@ class Reporter:
         moved = bool(groups) and groups != self._groups
         if moved and any(groups.values()):
             self._moved_after = counted_at
-        self._groups = groups or self._groups
+        self._groups = groups or self._last_groups or self._groups
         stacks = _stacks(only_main=moved)
         innermost = stacks[0]["frames"][-1]["file"] if stacks and stacks[0]["frames"] else ""
         in_flight = self._in_flight() if groups else False
@@ -174,7 +188,7 @@ class Reporter:
             "waiting": bool(in_flight) or innermost.endswith(("/distributed_c10d.py", "/distributed/rendezvous.py")),
             # Python sets `last_value` for an exception that nothing caught, before it waits for other threads.
             "left": self._exiting or hasattr(sys, "last_value") or (bool(self._groups) and not groups),
-            "ddp": self._ddp.report,
+            "ddp": self._ddp.report and {**self._ddp.report, "steps": self._ddp.steps},
             "threads": stacks,
             "dump": self._dump,
         }

@@ -7,6 +7,8 @@ import os
 import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+# torch.compile would trace the hook with the model. It leaves alone code from a file whose name begins like this.
+_FILE_NAME = "<frozen importlib: clusterconsole hook>"
 _WATCHED = "torch.distributed.distributed_c10d"
 
 
@@ -28,7 +30,7 @@ def _watch_for_torch():  # type: () -> None
             self.armed = True
             try:
                 reporter = type(sys)("clusterconsole_hook")
-                exec(compile(source, "<clusterconsole hook>", "exec"), vars(reporter))
+                exec(compile(source, _FILE_NAME, "exec"), vars(reporter))
                 reporter.arm(module, address)
             except Exception:
                 return

@@ -85,12 +85,14 @@ def hung(scene: Scene, stalled_s: float | None) -> Conclusion:
     first = suspects[0]
     doing = f"{verb} {_doing(first)}" if len(suspects) == 1 else "stalled"
     others = f", and the others {'waited' if stalled_s is None else 'wait'}" if any(m.waiting for m in members) else ""
-    resume = None
+    advice = (
+        f"{signature.advice} `clusterconsole stacks {scene.job.id}` has the whole stack." if first.process else None
+    )
     if first.state == "stopped" and stalled_s is not None:
         pid = first.process.pid if first.process else culprits[0].status.pid
-        resume = f"A signal or a debugger stopped it. `kill -CONT {pid}` on {first.node} lets it go on."
+        advice = f"A signal or a debugger stopped it. `kill -CONT {pid}` on {first.node} lets it go on."
     confidence = Confidence.HIGH if first.state == "stopped" else Confidence.PROBABLE
-    return Conclusion(f"{opening} {who(suspects)} {doing}{others}.", signature, confidence, *where, evidence, resume)
+    return Conclusion(f"{opening} {who(suspects)} {doing}{others}.", signature, confidence, *where, evidence, advice)
 
 
 def _nobody_stands_out(scene: Scene, opening: str, ended: bool) -> Conclusion:

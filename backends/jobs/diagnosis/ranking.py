@@ -137,7 +137,7 @@ def _sharing(scene: Scene, first: Witness) -> Conclusion:
     if other := earliest(each for each in _roots(scene) if each.has_own_fault and _kind(each) != _kind(first)):
         evidence += (f"also {testimony(other)[0]}",) if other.exit_code else ()
     summary = f"{who([first])} {signature.title}."
-    return Conclusion(summary, signature, confidence, group, first.rank, first.node, evidence)
+    return Conclusion(summary, signature, confidence, group, first.sure_rank, first.node, evidence)
 
 
 def _minority(scene: Scene, reporters: Sequence[Witness]) -> tuple[Witness, ...] | None:
@@ -174,7 +174,7 @@ def _silent(scene: Scene) -> Conclusion | None:
     return Conclusion(
         f"{subject} {describe_exit(first.exit_code)}; cause unknown.",
         culprits=group,
-        rank=None if everywhere else first.rank,
+        rank=None if everywhere else first.sure_rank,
         node=None if everywhere else first.node,
         evidence=lines or (f"{first.ending()} and printed nothing that explains it",),
         advice=f"Read its output: `clusterconsole logs {scene.job.id} --rank {first.status.rank}`.",

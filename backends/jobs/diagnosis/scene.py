@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +19,8 @@ from clusterconsole.backends.jobs.status import JobStatus, RankStatus
 
 # A GPU runs behind its rank, which may so begin a few more collectives after a fatal error is printed.
 RUN_AHEAD_S = 5.0
+
+_LAUNCHERS_REPORT = re.compile(r"failed \(exitcode|return code = |received by PID|terminated with signal|died with <")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +80,11 @@ class Witness:
         """PyTorch's number, where the process runs several ranks and one of them spoke."""
         inner = self.finding.inner_rank if self.finding else None
         return self.status.rank if inner is None else inner
+
+    @property
+    def sure_rank(self) -> int | None:
+        """None where the process runs several ranks, and nothing says which of them failed."""
+        return self.rank if len(self.members) == 1 or (self.finding and self.finding.inner_rank is not None) else None
 
     def ending(self) -> str:
         how = "was ended by clusterconsole" if self.status.signalled_at else describe_exit(self.status.exit_code)
@@ -138,11 +147,20 @@ def hear_witness(node: str, status: RankStatus, contact: Contact, signatures: Si
     exit_code = None if status.signalled_at else status.exit_code
     output = "".join(piece.text for piece in pieces)
     reading = Reading() if exit_code == 0 else read_rank(output, exit_code, signatures, len(members) > 1)
+    if reading.finding and any(map(_LAUNCHERS_REPORT.search, reading.finding.evidence[:1])):
+        reading = dataclasses.replace(reading, finding=_by_pid(reading.finding, members))
     failed_at = math.inf if exit_code is None or status.ended_at is None else status.ended_at
     if reading.finding and pieces:
         said_at = _when_said(reading.finding.evidence, pieces, output)
         failed_at = min(failed_at, said_at - contact.clock_offset_s)
     return Witness(node, status, report, tuple(members), reading, exit_code, failed_at)
+
+
+def _by_pid(finding: Finding, members: Sequence[Member]) -> Finding:
+    """A launcher inside the rank speaks of a process, and not as the rank whose output came last."""
+    pids = re.findall(r"\bpid:? (\d+)", finding.evidence[0], re.IGNORECASE)
+    ranks = (member.rank for member in members if member.process and str(member.process.pid) in pids)
+    return dataclasses.replace(finding, inner_rank=next(ranks, None))
 
 
 def _when_said(evidence: Sequence[str], pieces: Sequence[Piece], output: str) -> float:
@@ -166,11 +184,15 @@ def in_order(witnesses: Iterable[Witness]) -> tuple[Witness, ...]:
 
 def who(some: Sequence[Witness] | Sequence[Member]) -> str:
     """Such as "Rank 3 on node1", to begin a sentence."""
+    if len(some) == 1 and isinstance(some[0], Witness) and some[0].sure_rank is None:
+        return f"One of {name_ranks(member.rank for member in some[0].members)} on {some[0].node}"
     return f"{name_ranks(each.rank for each in some).capitalize()} on {fold({each.node for each in some})}"
 
 
 def sole_rank(some: Sequence[Witness] | Sequence[Member]) -> int | None:
-    return some[0].rank if len(some) == 1 else None
+    if len(some) != 1:
+        return None
+    return some[0].sure_rank if isinstance(some[0], Witness) else some[0].rank
 
 
 def sole_node(some: Sequence[Witness] | Sequence[Member]) -> str | None:

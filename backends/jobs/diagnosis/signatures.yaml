@@ -509,7 +509,7 @@ signatures:
     class: code
     confidence: probable
     title: stalled while the others waited for it
-    advice: Look at data loading, checkpoints and work that only this rank does. `clusterconsole stacks` shows where.
+    advice: Look at data loading, checkpoints and work that only this rank does.
 
   - cause: early-exit
     class: code
