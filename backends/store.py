@@ -23,7 +23,8 @@ _SCHEMA = (
     "CREATE TABLE events (id INTEGER PRIMARY KEY, node TEXT NOT NULL, at REAL NOT NULL, kind TEXT NOT NULL,"
     " text TEXT NOT NULL, key TEXT, new_failure INTEGER NOT NULL, UNIQUE (node, key))",
     "CREATE INDEX events_by_node ON events (node, at)",
-    "CREATE TABLE problems (node TEXT NOT NULL, id TEXT NOT NULL, kind TEXT NOT NULL, PRIMARY KEY (node, id))",
+    "CREATE TABLE problems (node TEXT NOT NULL, id TEXT NOT NULL, kind TEXT NOT NULL, at REAL NOT NULL,"
+    " PRIMARY KEY (node, id))",
     f"PRAGMA user_version = {FORMAT}",
 )
 
@@ -79,7 +80,7 @@ class History:
                 known = dict(database.execute("SELECT id, kind FROM problems WHERE node = ?", (node,)))
                 for problem, (kind, text) in problems.items():
                     if known.get(problem) != kind:
-                        database.execute("REPLACE INTO problems VALUES (?, ?, ?)", (node, problem, kind))
+                        database.execute("REPLACE INTO problems VALUES (?, ?, ?, ?)", (node, problem, kind, at))
                         events.append(Event(node, at, kind, text))
                 for problem in sorted(known.keys() & well.keys()):
                     database.execute("DELETE FROM problems WHERE node = ? AND id = ?", (node, problem))
@@ -88,6 +89,10 @@ class History:
                     failing.add(node)
                 events += others
             _insert(database, events, failing)
+
+    def onsets(self) -> dict[tuple[str, str], float]:
+        with self._open() as database:
+            return {(node, problem): at for node, problem, at in database.execute("SELECT node, id, at FROM problems")}
 
     def nodes(self) -> list[str]:
         with self._open() as database:
@@ -141,7 +146,7 @@ def _is_failing(database: sqlite3.Connection, node: str) -> bool:
 
 def _was_just_blamed(database: sqlite3.Connection, event: Event) -> bool:
     query = "SELECT kind FROM events WHERE node = ? AND at > ? AND kind IN ('blamed', 'cleared') ORDER BY at DESC"
-    return database.execute(query, (event.node, event.at - _SAME_FAULT_S)).fetchone() == ("blamed",)
+    return bool(database.execute(query, (event.node, event.at - _SAME_FAULT_S)).fetchone() == ("blamed",))
 
 
 def _insert(database: sqlite3.Connection, events: Sequence[Event], failing: set[str]) -> None:

@@ -48,7 +48,7 @@ class Claim:
         claim = cls(session, facts, decode(Site, (await anext(events, (None,)))[0]))
         claim.look_again(facts)
         watching = asyncio.create_task(claim._watch(events))
-        stack.push_async_callback(asyncio.gather, watching, return_exceptions=True)
+        stack.push_async_callback(asyncio.wait, [watching])
         stack.callback(watching.cancel)
         return claim
 

@@ -66,6 +66,7 @@ class Triage:
         """A person's exclusion replaces an earlier one of the same node or GPU. An automatic one replaces nothing."""
         names = list(dict.fromkeys(names))
         uuids = await self._gpu_uuids(names, gpus) if gpus else {}
+        indices: Sequence[int | None] = sorted(gpus) if gpus else [None]
         model = Exclusion(
             "", _reason(reason), _user(), time.time(), expires_at and math.ceil(expires_at), automatic=automatic
         )
@@ -73,7 +74,7 @@ class Triage:
             [
                 dataclasses.replace(model, node=name, gpu_index=index, gpu_uuid=uuids.get((name, index)))
                 for name in names
-                for index in sorted(gpus) or [None]
+                for index in indices
             ]
         )
 
@@ -175,6 +176,10 @@ class Triage:
             return {name: self._history.timeline(known, limit, since) if known else [] for name, known in found.items()}
 
         return await asyncio.to_thread(read)
+
+    async def onsets(self) -> dict[tuple[str, str], float]:
+        """When each problem that is still open began, by node and check id. That of being unreachable is empty."""
+        return await asyncio.to_thread(self._history.onsets)
 
     async def tallies(self, since: float) -> list[Tally]:
         return await asyncio.to_thread(self._history.tallies, since)

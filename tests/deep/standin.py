@@ -1,6 +1,6 @@
 """Stands in for nvidia-smi, nvbandwidth, all_reduce_perf and ib_write_bw: `standin.py NODE_FOLDER NAME ARGS...`.
 
-It prints what the node's `hardware.json` says. ib_write_bw really connects to its server, and gets the slower side's rate.
+It prints what the node's `hardware.json` says. ib_write_bw really connects, and gets the slower side's rate.
 """
 
 import json

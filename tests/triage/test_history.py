@@ -39,6 +39,13 @@ async def test_only_changes_are_recorded_across_runs(triage_of):
     ]
 
 
+async def test_an_open_problem_keeps_the_time_at_which_it_began(triage_of):
+    first = seen(ecc="fail", ib="warn")
+    for health in (first, seen(ecc="fail", ib="pass")):
+        await triage_of().record([health])
+    assert await triage_of().onsets() == {("n1", "ecc"): first.checked_at}
+
+
 async def test_a_kernel_event_is_recorded_once_a_boot_and_by_our_clock(triage_of):
     for boot_id, jitter_s in (("first", 0), ("first", 0.3), ("second", 0)):
         event = KernelEvent("xid", "Xid 79", at=940 + jitter_s)
