@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
 def batch_for(step: int, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each rank sees its own data, and a resumed run sees the same as an unbroken one."""
     inputs = torch.randn(BATCH, FEATURES, generator=torch.Generator().manual_seed(step * 100_003 + rank))
-    return inputs, inputs[:, :4].sum(dim=1, keepdim=True).sin()
+    return inputs, inputs[:, :4].sum(dim=1, keepdim=True).tanh()
 
 
 def save(model: nn.Module, step: int, path: Path) -> None:

@@ -1,14 +1,15 @@
 """Full disks, wrong clocks, nodes that talk nonsense, and two consoles at once."""
 
-import glob
 import json
+import subprocess
 import time
 
 import pytest
 
 from clusterconsole.backends.agent.wire import MARKER
-from tests.support.isolation import fill, small_disk
+from tests.support.isolation import beside, fill, small_disk
 from tests.support.site import lines_of
+from tests.support.tools import need_program
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -50,16 +51,16 @@ def test_a_node_whose_disk_is_already_full_refuses_the_launch(make_site, tmp_pat
 
 def test_a_full_disk_here_loses_no_state_and_stops_no_job(make_site, tmp_path):
     with small_disk(tmp_path / "disk", "1m") as disk:
-        site, here = make_site(3), {"XDG_STATE_HOME": str(disk)}
-        assert site.run("exclude", "node0003", "--reason", "fan", env=here).returncode == 0
+        site, here = make_site(3), beside(disk)
+        assert site.run("exclude", "node0003", "--reason", "fan", **here).returncode == 0
         ballast = fill(disk)
-        refused = site.run("exclude", "node0002", "--reason", "cable", env=here)
+        refused = site.run("exclude", "node0002", "--reason", "cable", **here)
         assert refused.returncode == 1 and "No space left" in refused.stderr
-        result = site.run("launch", "--max-restarts", 1, site.script('print("ran")'), env=here)
+        result = site.run("launch", "--max-restarts", 1, site.script('print("ran")'), **here)
         assert (result.returncode, result.stdout.count("ran")) == (0, 2), result.stderr
-        assert site.job(env=here)["state"] == "succeeded"
+        assert site.job(**here)["state"] == "succeeded"
         ballast.unlink()
-        assert [entry["node"] for entry in site.json("exclusions", env=here)["exclusions"]] == ["node0003"]
+        assert [entry["node"] for entry in site.json("exclusions", **here)["exclusions"]] == ["node0003"]
 
 
 def test_output_to_a_full_disk_is_an_error_and_the_job_runs_on(make_site):
@@ -71,29 +72,38 @@ def test_output_to_a_full_disk_is_an_error_and_the_job_runs_on(make_site):
     assert site.job()["state"] == "running"
 
 
-def test_a_clock_that_is_minutes_behind_changes_neither_order_nor_blame(make_site):
-    libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
-    if not libraries:
-        pytest.skip("libfaketime is not installed")
-    behind = {"LD_PRELOAD": libraries[0], "FAKETIME": "-7m", "FAKETIME_DONT_FAKE_MONOTONIC": "1", "NO_FAKE_STAT": "1"}
-    site = make_site(2, node_env={"node0002": behind})
+SLOW_CLOCK = """
+#define _GNU_SOURCE
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    int result = syscall(SYS_clock_gettime, clock, now);
+    if (clock == CLOCK_REALTIME) now->tv_sec -= 420;
+    return result;
+}
+"""
+
+
+def test_a_clock_that_is_minutes_behind_changes_neither_order_nor_blame(make_site, tmp_path):
+    compile_it = [need_program("cc"), "-shared", "-fPIC", "-o", tmp_path / "clock.so", "-x", "c", "-"]
+    subprocess.run(compile_it, input=SLOW_CLOCK, text=True, check=True)
+    site = make_site(2, node_env={"node0002": {"LD_PRELOAD": tmp_path / "clock.so"}})
     script = site.script("""
-        import select
-        def pause(seconds): select.select([], [], [], seconds)
-        while rank and not (here / "pid.0.0").exists():
-            pause(0.02)
-        pause(0.7 * rank)
+        if rank:
+            wait_for("pid.0.0")
+            time.sleep(0.7)
         print("clock", time.time())
         ready()
-        sys.exit(3 + rank)
+        os._exit(3 + rank)
     """)
-    result = site.run("launch", "--ignore", "clock_skew", script)
+    result = site.run("launch", script)
+    assert result.returncode == 3, result.stderr
     entries = [json.loads(line) for line in site.run("logs", "--json").stdout.splitlines()]
     clocks = [entry for entry in entries if entry["text"].startswith("clock")]
     assert [entry["rank"] for entry in clocks] == [0, 1]
     assert clocks[1]["at"] - float(clocks[1]["text"].split()[1]) == pytest.approx(420, abs=30)
     assert clocks[1]["at"] == pytest.approx(time.time(), abs=200)
-    assert result.returncode == 3
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def cut_ssh(firewall, site, host, verdict="drop"):
 
 
 def cut_between_nodes(firewall, site):
-    firewall.add(f"tcp dport != {site.lab.port} tcp sport != {site.lab.port} drop")
+    for rule in (f"tcp dport {site.lab.port} accept", f"tcp sport {site.lab.port} accept", "meta l4proto tcp drop"):
+        firewall.add(rule)
 
 
 def read_until(stream, text):

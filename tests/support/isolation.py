@@ -52,6 +52,18 @@ def small_disk(folder, size):
         yield Path(f"/proc/{holder.pid}/root{folder}")
 
 
+def beside(disk):
+    """Options for a subprocess that is to see a small disk at its own path, which survives being resolved."""
+    holder = Path(*disk.parts[:3])
+
+    def enter():
+        folder = os.getcwd()
+        assert ctypes.CDLL(None).setns(os.open(holder / "ns/mnt", os.O_RDONLY), 0) == 0
+        os.chdir(folder)
+
+    return {"preexec_fn": enter, "env": {"XDG_STATE_HOME": str("/" / disk.relative_to(holder / "root"))}}
+
+
 def fill(disk):
     """Returns the file to delete in order to make room again."""
     with contextlib.suppress(OSError), open(disk / "ballast", "ab", buffering=0) as file:
