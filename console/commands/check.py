@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from clusterconsole.backends.cluster.facade import Cluster
     from clusterconsole.backends.health.result import NodeHealth
 
-NAME_THE_SLOW_AFTER_S = 8.0
+NAME_THE_SLOW_AFTER_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,16 @@ async def _survey(cluster: Cluster, flags: _Flags, only: set[str] | None, exclud
     from clusterconsole.console.check_report import print_results
 
     pending = set(cluster.names)
-    timer = asyncio.get_running_loop().call_later(NAME_THE_SLOW_AFTER_S, lambda: note(f"Waiting for {fold(pending)}"))
+
+    async def name_the_slow() -> None:
+        named: set[str] = set()
+        while True:
+            await asyncio.sleep(NAME_THE_SLOW_AFTER_S)
+            if pending and pending != named:
+                named = set(pending)
+                note(f"Waiting for {fold(named)}")
+
+    naming = asyncio.create_task(name_the_slow())
     try:
         await cluster.health.survey(cluster.names, pending.discard)
     except asyncio.CancelledError:
@@ -145,7 +154,7 @@ async def _survey(cluster: Cluster, flags: _Flags, only: set[str] | None, exclud
             note(f"Interrupted before an answer from {fold(pending)}")
         raise
     finally:
-        timer.cancel()
+        naming.cancel()
 
 
 def _narrowed(healths: Mapping[str, NodeHealth], names: Sequence[str], only: set[str] | None) -> dict[str, NodeHealth]:

@@ -39,18 +39,18 @@ def merged_events(logs: "Iterable[list[str]]", booted_at: "float | None", now: f
     """Since the boot, oldest first. A fault that prints many lines, or is in several logs, counts once."""
     faults: "dict[object, dict[object, dict[str, Any]]]" = {}
     others = []
-    seen: "set[str]" = set()
+    seen: "set[object]" = set()
     for lines in logs:
         events = [event for event in (parse_line(line, booted_at, now) for line in lines) if event]
         for event in events:
-            if event["text"] in seen or (booted_at and event["at"] and event["at"] < booted_at - _BOOT_SLACK_S):
+            if _identity(event) in seen or (booted_at and event["at"] and event["at"] < booted_at - _BOOT_SLACK_S):
                 continue
             if event["kind"] not in ("xid", "sxid"):
                 others.append(event)
             elif not _CONTINUATION.search(event["text"]):
                 key = (event["kind"], event["code"], event["pci_address"], " Fatal" in event["text"])
                 _keep_latest(faults.setdefault(key, {}), event)
-        seen.update(event["text"] for event in events)
+        seen.update(map(_identity, events))
     kept = [event for by_pid in faults.values() for event in _by_time(by_pid.values(), now)[-MAX_PIDS_PER_FAULT:]]
     return _by_time(kept + others, now)
 
@@ -74,6 +74,11 @@ def parse_line(line: str, booted_at: "float | None", now: float) -> "dict[str, A
             "device": parts.get("device"),
         }
     return None
+
+
+def _identity(event: "dict[str, Any]") -> object:
+    """The kernel's lines have other times in the ring than in a file. Those about carriers are in files only."""
+    return (event["text"], event["at"]) if "arrier" in event["text"] else event["text"]
 
 
 def _keep_latest(by_pid: "dict[object, dict[str, Any]]", event: "dict[str, Any]") -> None:

@@ -24,6 +24,7 @@ _EXIT_MEANINGS = {
     15: "a GPU cannot be reached",
 }
 _NO_HANDLE = re.compile(r"Unable to determine the device handle for GPU ?(?:\d+: )?(\S+): (.+)")
+_GPU_SECTION = re.compile(r"(?ms)^GPU (\d+):(.*?)(?=^GPU \d+:|\Z)")
 _BAD_INFOROM = re.compile(r"infoROM is corrupted at gpu (\S+)", re.IGNORECASE)
 
 
@@ -55,6 +56,8 @@ def read(system: System, addresses: "Sequence[str]", deadline_s: float) -> "dict
     for gpu in gpus:
         gpu["inforom_corrupt"] = gpu["pci_address"] in corrupt_inforoms(printed)
     _add_nvlinks(system, gpus, max(1.0, deadline - time.monotonic()))
+    if any(gpu.get("mig_enabled") for gpu in gpus):
+        _add_mig_uuids(system, gpus, max(1.0, deadline - time.monotonic()))
     return {**found, **reading, "gpus": gpus, "absent": not gpus}
 
 
@@ -65,7 +68,7 @@ def corrupt_inforoms(printed: str) -> "list[str | None]":
 def parse_nvlinks(text: str) -> "dict[int, tuple[int, int]]":
     """The active links and all links of each GPU that has any, from `nvidia-smi nvlink --status`."""
     links = {}
-    for index, section in re.findall(r"(?ms)^GPU (\d+):(.*?)(?=^GPU \d+:|\Z)", text):
+    for index, section in _GPU_SECTION.findall(text):
         states = re.findall(r"Link \d+: *(.*)", section)
         if states or "all links are inactive" in section.lower():
             links[int(index)] = sum("GB/s" in state for state in states), len(states)
@@ -80,6 +83,13 @@ def _add_nvlinks(system: System, gpus: "list[dict[str, Any]]", deadline_s: float
             gpu["nvlinks_active"], gpu["nvlinks_total"] = links[index]
         elif not ran or ran.exit_code != 0:
             gpu.setdefault("unreadable", []).append("nvlinks_active")
+
+
+def _add_mig_uuids(system: System, gpus: "list[dict[str, Any]]", deadline_s: float) -> None:
+    ran = system.run(("nvidia-smi", "-L"), deadline_s)
+    for index, section in _GPU_SECTION.findall(ran.stdout if ran else ""):
+        if int(index) < len(gpus):
+            gpus[int(index)]["mig_uuids"] = re.findall(r"UUID: (MIG-[^)]+)\)", section)
 
 
 def _trouble(exit_code: int, printed: str) -> str:

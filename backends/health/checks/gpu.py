@@ -52,8 +52,8 @@ _SLOWDOWNS = {
 def gpu_count(subject: Subject) -> Finding:
     facts, wanted, usual = subject.facts, subject.profile.gpu_count, subject.peers.usual.get("gpu_count")
     count = len(facts.gpus)
-    if facts.gpu_error or not (count or wanted or (usual and usual.value)):
-        return no_gpus(facts) or Finding(SKIPPED, "no GPU")
+    if facts.gpu_error and (unread := no_gpus(facts)):
+        return unread
     faults = [
         Fault(FAIL, f"GPU {gpu.index} does not respond ({gpu.error})", REBOOT, (gpu.index,))
         for gpu in facts.gpus
@@ -82,9 +82,9 @@ def gpu_count(subject: Subject) -> Finding:
     if faults:
         finding, working = combined(faults, expected, facts.gpu_source), sum(not gpu.error for gpu in facts.gpus)
         return finding._replace(found=with_detail(f"{counted(working, 'GPU')} responding", finding))
-    return Finding(
-        PASS, f"{count} x {facts.gpus[0].name or 'GPU'}" if count else found, expected, found, None, facts.gpu_source
-    )
+    if not count:
+        return Finding(SKIPPED, "this session is given no GPU" if hidden else "no GPU")
+    return Finding(PASS, f"{count} x {facts.gpus[0].name or 'GPU'}", expected, found, source=facts.gpu_source)
 
 
 def nvsmi_healthmon(subject: Subject) -> Finding:

@@ -62,14 +62,15 @@ def hw_ib(subject: Subject) -> Finding:
         expected, faults = from_profile(_rates_text(rates)), list(_against_profile(facts.ib, profile.ib_ports_gbps))
         if not faults:
             faults = _too_few(active, rates, f"expected {_rates_text(rates)}")
-    elif "ib_rates" in usual and (usual["ib_rates"].value or facts.ib):
+    elif "ib_rates" in usual and usual["ib_rates"].value:
         rates = usual["ib_rates"].value
         expected = from_peers(_rates_text(rates))
         faults = _too_few(active, rates, f"where {peers_have(usual['ib_rates'], _rates_text(rates))}")
         if faults:
             named = dict(subject.peers.values.get("ib_ports", ()))
             faults = list(_against_names(facts.ib, named)) or list(_down_or_slow(facts.ib, rates)) or faults
-        faults = faults or [_down(port, WARN) for port in facts.ib if _awaits_manager(port)]
+        # When a switch dies, all its nodes lose the same port, and agree.
+        faults = faults or [_down(port, WARN) for port in facts.ib if _awaits_manager(port) or _has_dropped(port)]
     elif facts.ib:
         expected, faults = "every cabled port is active", list(_on_its_own(facts.ib))
     else:
@@ -125,7 +126,7 @@ def _on_its_own(ports: Sequence[IbPort]) -> Iterator[Fault]:
     for port in fabric:
         if _awaits_manager(port):
             yield _down(port, FAIL if active else WARN)
-        elif not port.active and (not active or 2 * len(active) > len(fabric)):
+        elif _has_dropped(port) or (not port.active and (not active or 2 * len(active) > len(fabric))):
             yield _down(port, WARN)
     rates = Counter(port.rate_gbps for port in active if port.rate_gbps)
     if len(rates) > 1 and rates[min(rates)] == 1 and rates[max(rates)] > 2:
@@ -136,6 +137,11 @@ def _on_its_own(ports: Sequence[IbPort]) -> Iterator[Fault]:
 
 def _awaits_manager(port: IbPort) -> bool:
     return port.state in ("INIT", "ARMED") and port.link_layer == "InfiniBand"
+
+
+def _has_dropped(port: IbPort) -> bool:
+    """A port that was never cabled has never gone down."""
+    return port.state == "DOWN" and port.physical_state != "Disabled" and _LINK_DOWNED in (port.errors or ())
 
 
 def _down(port: IbPort, status: CheckStatus) -> Fault:

@@ -31,6 +31,10 @@ def load_profiles(source: str, expand: Expand) -> Profiles:
     if not os.path.exists(path) and not re.search("[/.]", source):
         raise InputError(f"the profile {source!r} is neither a file nor a built-in size", _sizes_advice(source))
     text = read_text(path, "profile")
+    if not text.strip():
+        raise InputError(
+            "the profile is empty", "Without --profile, nodes are compared with their peers.", source=str(path)
+        )
     if path.suffix.lower() == ".conf" or (path.suffix not in (".yaml", ".yml") and _NHC_RULE_FIRST.match(text[:65536])):
         return parse_nhc(text, str(path), path.name, expand)
     return _from_yaml(parse_yaml(text, str(path)), path.name, expand)
