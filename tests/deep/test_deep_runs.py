@@ -25,6 +25,7 @@ def checks(answer):
     return [{check["id"]: check for check in node["checks"]} for node in answer["nodes"]]
 
 
+@pytest.mark.slow
 def test_a_slow_gpu_and_a_slow_port_stand_out_from_their_peers(make_site):
     site = make_site(3)
     site.machines[1].set(gpu1_gb_per_s=25)
@@ -69,6 +70,7 @@ def test_a_job_that_starts_ends_the_benchmark_and_is_not_harmed(make_site):
     assert site.ended(job)["state"] == "succeeded"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["interrupt", "console", "agent"])
 def test_no_process_is_left_behind(make_site, victim):
     site = make_site(1)

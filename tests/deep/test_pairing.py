@@ -44,6 +44,11 @@ def test_a_healthy_fleet_takes_two_rounds_and_one_bad_node_one_more():
     assert play(1024, slow_with({500}))[1] == 3
 
 
+def test_one_unusually_fast_pair_fails_no_other_node():
+    for count in (5, 8, 40):
+        assert "fail" not in play(count, lambda pair: Trial(400 if pair == {0, 1} else 25))[0]
+
+
 def test_crowded_uplinks_between_racks_blame_no_node():
     assert set(play(40, lambda pair: Trial(390 if len({node // 5 for node in pair}) == 1 else 100))[0]) == {"pass"}
 

@@ -34,6 +34,7 @@ def test_one_slow_port_is_found_by_ib_write_bw_and_a_busy_node_is_left_out(make_
     site.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_without_perftest_the_agents_measure_over_tcp(make_site):
     first, second = pair_results(make_site(2, programs=()).json("check", "--pairs"))
     assert (first["status"], second["status"], first["source"]) == ("pass", "pass", "the agents' TCP test")

@@ -55,6 +55,7 @@ def test_flags_past_a_limit(cli, arguments, limit):
     assert result.returncode == 2 and limit in result.stderr, result.stderr[-500:]
 
 
+@pytest.mark.slow
 def test_the_largest_allowed_hostfile_fits(cli, tmp_path):
     (tmp_path / "hosts").write_text("n[1-65536] slots=1024\n")
     result = cli("nodes", "-H", "hosts", "-x", "n[1-65535]:1023", "--num-gpus", "1000", preexec_fn=capped)

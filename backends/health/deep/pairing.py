@@ -13,6 +13,7 @@ MAX_ROUNDS = 8
 # How many good partners a node must be slow with.
 WITNESSES = 2
 
+_PARTNERS_OF_THE_FAST = 4
 _ADVICE = "Look at that link's cable, transceiver and switch port, and then at the adapter."
 _CONNECT_ADVICE = "Look at its firewall and routes, and at its link."
 
@@ -52,8 +53,9 @@ class Tournament:
     def next_round(self) -> list[tuple[str, str]]:
         """Pairs that share no node. None are left when every node is good or isolated."""
         self._rounds += 1
-        good = self._good(self._usual())
-        wanting = {name for name in self.names if self._wants_a_test(name, good)}
+        usual = self._usual()
+        good = self._good(usual)
+        wanting = {name for name in self.names if self._wants_a_test(name, good) or self._stands_out(name, usual)}
         free = set(self.names) - self._withdrawn.keys() if self._rounds <= MAX_ROUNDS else set()
         pairs = []
         # Suspects choose first.
@@ -71,7 +73,9 @@ class Tournament:
     def results(self) -> dict[str, CheckResult]:
         usual = self._usual()
         good = self._good(usual)
-        return {name: self._result(name, usual, good) for name in self.names}
+        # A few fast nodes do not make all the others bad: two containers may share a machine.
+        compared = sum(any(trial.telling for trial in trials.values()) for trials in self._trials.values())
+        return {name: self._result(name, usual, good, 2 * len(good) >= compared) for name in self.names}
 
     def _usual(self) -> float | None:
         """What a good pair reaches: the upper quartile of the nodes' best, so that many bad nodes do not set it."""
@@ -97,12 +101,18 @@ class Tournament:
         # One test after the opening rounds at least, when the network is quieter. With no good node, none can help.
         return bool(good) and name not in good and (tried < 3 or len(self._witnesses(name, good)) < WITNESSES)
 
+    def _stands_out(self, name: str, usual: float | None) -> bool:
+        """Far faster than usual. Either its pair is special or the usual ones are slow, and more partners will tell."""
+        best = self._best(name)
+        is_ahead = bool(usual and best and self._slow_share * (best.gbps or 0) > usual)
+        return is_ahead and len(self._trials[name]) < self._least_partners + _PARTNERS_OF_THE_FAST
+
     def _neighbours(self, place: int) -> Iterator[str]:
         """Nearest in the list first: they tend to share a switch, so the test does not measure a crowded uplink."""
         for distance in range(1, len(self.names)):
             yield from (self.names[at] for at in (place + distance, place - distance) if 0 <= at < len(self.names))
 
-    def _result(self, name: str, usual: float | None, good: set[str]) -> CheckResult:
+    def _result(self, name: str, usual: float | None, good: set[str], can_blame: bool) -> CheckResult:
         trials, best = self._trials[name], self._best(name)
         witnesses = self._witnesses(name, good)
         expected = f"about {rate(usual, 'Gb/s')}, as good pairs reach" if usual else None
@@ -122,7 +132,7 @@ class Tournament:
             return result(CheckStatus.PASS, f"{figure} with its best partner")
         if name in self._withdrawn:
             return result(CheckStatus.UNKNOWN, self._withdrawn[name])
-        if len(witnesses) >= WITNESSES:
+        if len(witnesses) >= WITNESSES and can_blame:
             count = f"each of {len(witnesses)} good nodes"
             if best:
                 return result(CheckStatus.FAIL, f"slow with {count}: {_figure(best)}, expected {expected}", _ADVICE)
@@ -131,7 +141,7 @@ class Tournament:
             )
         if best:
             summary = f"slow in every pair, but not isolated: {_figure(best)}"
-            return result(CheckStatus.WARN, summary, "Run --pairs again, with more good nodes.")
+            return result(CheckStatus.WARN, summary, "Run --pairs again, among more nodes that are good.")
         error = next((trial.error for trial in trials.values()), "no idle node like it was there to pair it with")
         return result(CheckStatus.UNKNOWN, f"not measured: {error}")
 
