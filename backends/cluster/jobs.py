@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from clusterconsole.backends.cluster import background, relaunch
 from clusterconsole.backends.cluster.facade import Cluster
-from clusterconsole.backends.cluster.launcher import Unwanted, narrowed, prepare_attempt, start_attempt
+from clusterconsole.backends.cluster.launcher import Unwanted, prepare_attempt, start_attempt
 from clusterconsole.backends.cluster.reach import Reach
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.hosts.host import Selection
@@ -43,11 +43,8 @@ class Jobs:
     def pool_of(self, record: JobRecord) -> SessionPool:
         return self.reach.cluster(record).pool
 
-    async def preview(
-        self, spec: LaunchSpec, *, only: Sequence[str] | None = None, num_nodes: int | None = None
-    ) -> Preview:
-        """With `only` or `num_nodes`, the selection's own count gives way: None then means all of the nodes."""
-        return await prepare_attempt(self._cluster, spec, narrowed(self._cluster.selection, only, num_nodes))
+    async def preview(self, spec: LaunchSpec, *, selection: Selection | None = None) -> Preview:
+        return await prepare_attempt(self._cluster, spec, selection or self._cluster.selection)
 
     async def start(self, preview: Preview) -> JobStatus:
         """Restarts and `--on-fail` are left to a controller in the background."""
@@ -125,7 +122,7 @@ class Jobs:
         spec = await relaunch.stored_spec(pool, record, status)
         spec = replace(spec, ignore=tuple(dict.fromkeys((*spec.ignore, *ignore))))
         without = (await self.judge(record, status)).blamed_nodes if exclude_blamed else ()
-        cluster = self._cluster if selection else self.reach.cluster(record)
+        cluster = self.reach.cluster_on(selection, record) if selection else self.reach.cluster(record)
         return await relaunch.next_attempt(cluster, record, status, spec, selection=selection, without=without)
 
     async def exclude_blamed(self, job_id: str) -> Sequence[str]:

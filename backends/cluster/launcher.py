@@ -7,7 +7,7 @@ import contextlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from clusterconsole.backends.cluster.facade import Cluster
 from clusterconsole.backends.config import MIB
@@ -39,7 +39,7 @@ class Attempt(Preview):
 
 
 async def prepare_attempt(
-    cluster: Cluster, spec: LaunchSpec, selection: Selection, previous: JobRecord | None = None
+    cluster: Cluster, spec: LaunchSpec, selection: Selection, previous: JobRecord | None = None, *, same_size: bool = False
 ) -> Attempt:
     from clusterconsole.backends.launch.preflight import prepare_launch
 
@@ -52,6 +52,7 @@ async def prepare_attempt(
         job_id=previous.id if previous else new_job_id(),
         attempt=previous.attempt + 1 if previous else 0,
         prefer=previous.nodes if previous else (),
+        rank_counts=[placement.rank_count for placement in previous.placements] if previous and same_size else (),
     )
     return Attempt(
         preview.spec, preview.plan, preview.findings, preview.notes, preview.nodes, cluster, selection, previous
@@ -115,11 +116,3 @@ def _record(attempt: Attempt, plan: LaunchPlan) -> JobRecord:
 
 def _name_of(command: Sequence[str]) -> str:
     return os.path.basename(command[0]).removesuffix(".py")
-
-
-def narrowed(selection: Selection, only: Sequence[str] | None, num_nodes: int | None) -> Selection:
-    if only is None and num_nodes is None:
-        return selection
-    wanted = None if only is None else set(only)
-    hosts = tuple(host for host in selection.hosts if wanted is None or host.name in wanted)
-    return replace(selection, hosts=hosts, num_nodes=num_nodes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from clusterconsole.backends.cluster.facade import Cluster
+from clusterconsole.backends.hosts.host import Selection
 from clusterconsole.backends.jobs.record import JobRecord
 from clusterconsole.backends.transport.target import Target, TransportOptions
 
@@ -20,6 +21,11 @@ class Reach:
             self._found[key] = self._find(record)
         return self._found[key]
 
+    def cluster_on(self, selection: Selection, record: JobRecord) -> Cluster:
+        """For the job's next attempt on other nodes, which are in the present allocation if in any."""
+        transport = dataclasses.replace(record.transport, slurm_job=self._own.pool.options.slurm_job)
+        return self._find(dataclasses.replace(record, selection=selection, transport=transport))
+
     def _find(self, record: JobRecord) -> Cluster:
         own = self._own
         transport = _overlaid(record.transport, own.pool.options)
@@ -33,6 +39,7 @@ class Reach:
         cluster = Cluster(
             record.selection, transport, own.settings, exclusions_path=exclusions_path, simulated=own.simulated
         )
+        cluster.pool.share_answers(own.pool)
         own.on_close(cluster.__aexit__)
         self._clusters.append(cluster)
         return cluster
@@ -40,7 +47,8 @@ class Reach:
 
 def _overlaid(stored: TransportOptions, given: TransportOptions) -> TransportOptions:
     default = TransportOptions()
-    names = (field.name for field in dataclasses.fields(default))
+    # A job stays in the allocation in which it was started, whichever one we are in now.
+    names = (field.name for field in dataclasses.fields(default) if not (field.name == "slurm_job" and stored.slurm_job))
     return dataclasses.replace(
         stored, **{name: getattr(given, name) for name in names if getattr(given, name) != getattr(default, name)}
     )

@@ -67,10 +67,7 @@ async def next_attempt(
     # A node that cannot confirm the end of its ranks gets no new ones.
     out = {*without, *(part.node for part in status.parts if part.error or part.survivors)}
     usable = replace(chosen, hosts=tuple(host for host in chosen.hosts if host.name not in out))
-    attempt = await prepare_attempt(cluster, spec, usable, record)
-    if spec.master_addr and attempt.plan and attempt.plan.nodes[0].node != record.nodes[0]:
-        notes.append(f"--master-addr is chosen afresh, as {record.nodes[0]} is no longer the first node.")
-        attempt = await prepare_attempt(cluster, replace(spec, master_addr=None), usable, record)
+    attempt = await prepare_attempt(cluster, spec, usable, record, same_size=selection is None)
     findings = [*_size_findings(attempt, record, chosen, out, selection is None), *_leftover_findings(status)]
     if attempt.plan and (added := [node.node for node in attempt.plan.nodes if node.node not in record.nodes]):
         gone = set(record.nodes) - {node.node for node in attempt.plan.nodes}
