@@ -105,3 +105,10 @@ async def test_a_job_that_did_not_fail_is_explained_without_asking_a_node(state,
     job = make_job([Rank(exit=0)], parts={"n0": {"state": state, "ending": ending}})
     verdict = await explain(job, pool=None, survey=None)
     assert (verdict.state, verdict.cause, verdict.rank, verdict.exit_code) == (state, None, None, code)
+
+
+async def test_a_rank_that_still_works_while_others_wait_is_named_but_not_blamed():
+    ranks = [live(21, waiting=True, unmoved_s=400), live(20)]
+    verdict = await explain(make_job(ranks, running=True, parts=pulses(0, ranks)), pool=None, survey=None)
+    assert (verdict.cause, verdict.rank) == (None, None)
+    assert "Rank 1 on n1 is sleeping at /job/train.py:40 in step, and the others have waited 400 s" in verdict.summary

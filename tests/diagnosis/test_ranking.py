@@ -21,6 +21,9 @@ GLOO_TIMEOUT = traceback("RuntimeError: Timed out waiting 900ms for recv operati
 ROLL_CALL = traceback("torch.distributed.DistStoreError: Timed out after 9 seconds waiting for clients. 1/3 joined.")
 NO_MASTER = traceback("torch.distributed.DistNetworkError: The client socket has timed out after 9ms while trying")
 SYSTEM_ERROR = traceback("RuntimeError: NCCL error\nncclSystemError: System call (e.g. socket, malloc) failed.")
+NO_NCCL_ID = traceback(
+    "RuntimeError: [1] is retrieving ncclUniqueId from [0] by key '0', but got error: wait timeout after 9ms"
+)
 CUT_SHORT = Rank(exit=None)
 
 
@@ -92,6 +95,8 @@ SCENES = {
     "one timeout, and another that still waited": (
         [Rank(GLOO_TIMEOUT, progress=hooked(9)), Rank(exit=None, progress=hooked(9, waiting=True))], None, "collective-timeout"),
     "a barrier that names the absent": ([Rank(traceback("RuntimeError: [Rank 0]: Ranks 2 failed to pass monitoredBarrier in 5 ms")), CUT_SHORT, CUT_SHORT], 2, "rank-stalled"),
+    "the host of the store, which never started NCCL": ([CUT_SHORT, Rank(NO_NCCL_ID), Rank(NO_NCCL_ID)], 0, "rank-stalled"),
+    "an echo, and then a kill that was not ours": ([echo(1), Rank(PEER_CLOSED, -9, 2)], 1, "host-oom"),
     "several that cannot reach the master": ([Rank(ROLL_CALL), Rank(NO_MASTER), Rank(NO_MASTER)], None, "rendezvous-timeout"),
     "one that never joined": ([Rank(ROLL_CALL), echo(), CUT_SHORT], 2, "rendezvous-timeout"),
     "a mismatch, with a minority": ([mismatch(0, "A", 1, "B"), mismatch(1, "B", 0, "A"), mismatch(2, "A", 1, "B")], 1, "collective-mismatch"),

@@ -71,7 +71,8 @@ class Progress:
         with self._lock, contextlib.suppress(Exception):
             sampled_at, self._sampled_at = self._sampled_at, time.monotonic()
             now = self._now + min(self._sampled_at - sampled_at, MAX_SAMPLE_GAP_S)
-            paused_s = self._idle_s()
+            # Waiting for slow nodes to start says nothing of how long a step may pause.
+            paused_s = self._idle_s() if any(watch.has_begun for watch in self._ranks.values()) else 0.0
             self._listen(now)
             self._family.refresh()
             if self._oom_counter:
@@ -86,7 +87,7 @@ class Progress:
                     watch.end()
                     watch.progressed_at = now
             self._now = now
-            if not self._idle_s() and any(watch.hooked for watch in self._ranks.values()):
+            if not self._idle_s():
                 self._longest_pause_s = max(self._longest_pause_s, paused_s)
 
     def reports(self) -> "dict[int, dict[str, Any]]":

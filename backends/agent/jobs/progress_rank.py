@@ -22,7 +22,7 @@ class Hooked:
 
     def __init__(self) -> None:
         self.message = {}  # type: dict[str, Any]
-        self.heard_at = 0.0
+        self.heard_at = self.moved_at = 0.0
         self.state = "unknown"
         self.computed_at = 0.0
         self.places = set()  # type: set[str]
@@ -44,6 +44,7 @@ class Hooked:
         moved = any(message.get(key) != self.message.get(key) for key in ("groups", "left"))
         self.message, self.heard_at = message, now
         if moved:
+            self.moved_at = now
             self.places.clear()
         place = repr(self.frames)
         if place in self.places or len(self.places) >= MAX_PLACES:
@@ -95,6 +96,11 @@ class RankWatch:
             self._most_pages = pages
         self._usage, self._output_bytes = usage, output_bytes
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it is past the rendezvous, and has begun a collective."""
+        return any(any(process.message["groups"].values()) for process in self.hooked.values())
+
     def end(self) -> None:
         self.live, self.state = False, "ended"
         for process in self.hooked.values():
@@ -138,6 +144,7 @@ def _state(letters: "list[str]", idle_s: float) -> str:
 def _described(pid: int, process: Hooked, now: float, with_stacks: bool) -> "dict[str, Any]":
     described = {key: process.message.get(key) for key in ("rank", "groups", "moved_after", "waiting", "left", "ddp")}
     described.update(pid=pid, state=process.state, place=own_frame(process.frames), silent_s=now - process.heard_at)
+    described["unmoved_s"] = now - process.moved_at
     if with_stacks:
         described["threads"] = process.message["threads"]
     return described

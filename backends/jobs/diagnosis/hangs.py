@@ -17,7 +17,7 @@ from clusterconsole.backends.jobs.diagnosis.scene import (
     who,
 )
 from clusterconsole.backends.jobs.diagnosis.signatures import Blame, Role
-from clusterconsole.backends.jobs.diagnosis.verdict import Confidence, name_ranks
+from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Confidence, name_ranks
 
 _DOING = {"sleeping": "sleeping", "running": "spinning", "stopped": "stopped", "blocked": "blocked on a disk or driver"}
 _ENQUEUED = re.compile(r"last enqueued (?:NCCL )?work: (-?\d{1,18})", re.IGNORECASE)
@@ -83,7 +83,7 @@ def hung(scene: Scene, stalled_s: float | None) -> Conclusion:
             f"{opening} {who(suspects)} {signature.title}.", signature, Confidence.PROBABLE, *where, evidence
         )
     first = suspects[0]
-    doing = f"{verb} {_doing(first)}" if len(suspects) == 1 else "stalled"
+    does = f"{verb} {doing(first)}" if len(suspects) == 1 else "stalled"
     others = f", and the others {'waited' if stalled_s is None else 'wait'}" if any(m.waiting for m in members) else ""
     advice = (
         f"{signature.advice} `clusterconsole stacks {scene.job.id}` has the whole stack." if first.process else None
@@ -92,7 +92,7 @@ def hung(scene: Scene, stalled_s: float | None) -> Conclusion:
         pid = first.process.pid if first.process else culprits[0].status.pid
         advice = f"A signal or a debugger stopped it. `kill -CONT {pid}` on {first.node} lets it go on."
     confidence = Confidence.HIGH if first.state == "stopped" else Confidence.PROBABLE
-    return Conclusion(f"{opening} {who(suspects)} {doing}{others}.", signature, confidence, *where, evidence, advice)
+    return Conclusion(f"{opening} {who(suspects)} {does}{others}.", signature, confidence, *where, evidence, advice)
 
 
 def _nobody_stands_out(scene: Scene, opening: str, ended: bool) -> Conclusion:
@@ -109,9 +109,9 @@ def _nobody_stands_out(scene: Scene, opening: str, ended: bool) -> Conclusion:
     return Conclusion(summary, signature, evidence=_grouped(members, "was" if ended else "is"), advice=advice)
 
 
-def _doing(member: Member) -> str:
-    doing = "waiting" if member.waiting else _DOING.get(member.state, member.state)
-    return f"{doing} at {member.process.place}" if member.process and member.process.place else doing
+def doing(member: Member) -> str:
+    state = "waiting" if member.waiting else _DOING.get(member.state, member.state)
+    return f"{state} at {member.process.place}" if member.process and member.process.place else state
 
 
 def _grouped(members: Sequence[Member], verb: str, most: int = 3) -> tuple[str, ...]:
@@ -119,11 +119,11 @@ def _grouped(members: Sequence[Member], verb: str, most: int = 3) -> tuple[str, 
     for member in members:
         count = member.process.groups.get("default") if member.process else None
         begun = "" if count is None else f"; collectives begun: {count}"
-        by_doing.setdefault(f"{_doing(member)}{begun}", []).append(member)
+        by_doing.setdefault(f"{doing(member)}{begun}", []).append(member)
     plural = {"is": "are", "was": "were"}[verb]
     return tuple(
-        f"{name_ranks(member.rank for member in some)} {verb if len(some) == 1 else plural} {doing}"
-        for doing, some in sorted(by_doing.items(), key=lambda item: -len(item[1]))[:most]
+        f"{name_ranks(member.rank for member in some)} {verb if len(some) == 1 else plural} {text}"
+        for text, some in sorted(by_doing.items(), key=lambda item: -len(item[1]))[:most]
     )
 
 
@@ -143,7 +143,9 @@ def timed_out(scene: Scene) -> Conclusion | None:
     joining = first.role is Role.ROLL_CALL
     suspects, reason = _missing(scene, waiters)
     if not suspects:
-        signature = first.finding.signature if joining else scene.signatures["collective-timeout"]
+        signature = first.finding.signature
+        if not joining and signature.cause_class is not CauseClass.ECHO:
+            signature = scene.signatures["collective-timeout"]
         subject = "Every rank" if len(waiters) == len(scene.witnesses) else who(waiters)
         summary = f"{subject} {signature.title}, and no rank stands out; cause unknown."
         return Conclusion(summary, signature, evidence=testimony(first))

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from clusterconsole.backends.agent.jobs.progress import FLAG_AFTER_S
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.diagnosis.ddp import ddp_data, ddp_ranks, ddp_warnings
-from clusterconsole.backends.jobs.diagnosis.hangs import awaited, hung
+from clusterconsole.backends.jobs.diagnosis.hangs import awaited, doing, hung
 from clusterconsole.backends.jobs.diagnosis.nodes import corroborate
 from clusterconsole.backends.jobs.diagnosis.parts import lost_nodes
 from clusterconsole.backends.jobs.diagnosis.ranking import rank_failure
 from clusterconsole.backends.jobs.diagnosis.reports import members
-from clusterconsole.backends.jobs.diagnosis.scene import Conclusion, Scene
+from clusterconsole.backends.jobs.diagnosis.scene import Conclusion, Scene, who
 from clusterconsole.backends.jobs.diagnosis.signatures import Blame
-from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Verdict, name_ranks
+from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Verdict
 from clusterconsole.backends.jobs.status import Ending, JobState, JobStatus
 from clusterconsole.backends.plaintext import one_line
 
@@ -38,8 +38,7 @@ def is_failing(job: JobStatus) -> bool:
 def is_stalled(job: JobStatus) -> bool:
     if job.state is not JobState.RUNNING or (stalled_s := job.stalled_s) < SHORTEST_STALL_S:
         return False
-    pauses = [part.pulse.get("longest_pause_s") for part in job.parts if part.pulse]
-    unusual = stalled_s > 2 * max((pause for pause in pauses if isinstance(pause, int | float)), default=0)
+    unusual = stalled_s > 2 * max(_pulse_values(job, "longest_pause_s"), default=0)
     everyone = list(members(job))
     stopped = any(member.state == "stopped" for member in everyone)
     held_up = any(member.process for member in everyone) and bool(awaited(everyone))
@@ -66,12 +65,22 @@ def untroubled(job: JobStatus) -> Verdict:
 
 
 def _running(job: JobStatus) -> str:
-    if job.stalled_s < SHORTEST_STALL_S:
-        return "Nothing has failed, and it is making progress."
+    """A rank that still prints or computes is not called hung, but the user should know who waits for it."""
     everyone = list(members(job))
-    late = awaited(everyone) if any(member.waiting for member in everyone) else []
-    waits = f" The others wait for {name_ranks(member.rank for member in late)}." if late else ""
-    return f"Nothing has failed. Its last sign of progress was {job.stalled_s:.0f} s ago.{waits}"
+    waited_s = min((each.process.unmoved_s for each in everyone if each.process and each.waiting), default=0)
+    if waited_s >= SHORTEST_STALL_S and 0 < len(late := awaited(everyone)) < len(everyone):
+        what = f"{who(late)} is {doing(late[0])}" if len(late) == 1 else f"{who(late)} is behind"
+        return f"Nothing has failed. {what}, and the others have waited {waited_s:.0f} s."
+    if job.stalled_s >= SHORTEST_STALL_S:
+        return f"Nothing has failed. Its last sign of progress was {job.stalled_s:.0f} s ago."
+    if (idle_s := min(_pulse_values(job, "idle_s"), default=0)) >= FLAG_AFTER_S:
+        return f"Nothing has failed. Its ranks use the CPU, but have shown no other progress for {idle_s:.0f} s."
+    return "Nothing has failed, and it is making progress."
+
+
+def _pulse_values(job: JobStatus, name: str) -> list[float]:
+    values = (part.pulse.get(name) for part in job.parts if part.pulse)
+    return [value for value in values if isinstance(value, int | float)]
 
 
 def judge(scene: Scene, warnings: Iterable[str] = ()) -> Verdict:

@@ -220,12 +220,17 @@ def _vague(scene: Scene) -> Conclusion | None:
     for each in in_order(scene.witnesses):
         if each.finding and (_is_own_trouble(each) or (each.role is Role.VAGUE and each.failed_at <= waited_at)):
             return _sharing(scene, each)
-    for each in in_order(scene.witnesses):
-        if each.finding and each.failed_at <= waited_at:
-            unexplained = each.role is Role.WRAPPER and each.finding.signature.cause_class is not CauseClass.ECHO
-            if unexplained or (each.finding.doubtful and each is scene.first_failure and not _alike(scene, each)[1]):
-                return _sharing(scene, each)
-    return None
+    uncertain = (each for each in scene.witnesses if each.failed_at <= waited_at and _may_be_a_cause(scene, each))
+    return _sharing(scene, first) if (first := earliest(uncertain)) else None
+
+
+def _may_be_a_cause(scene: Scene, witness: Witness) -> bool:
+    finding = witness.finding
+    if finding is None or finding.signature.cause_class is CauseClass.ECHO:
+        return False
+    if finding.signature.is_generic:
+        return finding.doubtful and witness is scene.first_failure
+    return finding.doubtful or witness.role is Role.WRAPPER
 
 
 def _only_echoes(scene: Scene) -> Conclusion:
@@ -233,8 +238,6 @@ def _only_echoes(scene: Scene) -> Conclusion:
     if first is None:
         return Conclusion("No rank was seen to fail; cause unknown.", advice="Read the job's output.")
     signature = first.finding.signature if first.finding else None
-    if signature and signature.is_generic and _alike(scene, first)[1]:
-        return _sharing(scene, first)
     return Conclusion(
         f"No rank shows a fault of its own; cause unknown. {who([first])} was the first to fail.",
         signature if signature and signature.cause_class is CauseClass.ECHO else None,

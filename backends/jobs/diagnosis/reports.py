@@ -30,6 +30,8 @@ class ProcessReport:
     groups: Mapping[str, int] = field(default_factory=dict)
     # By the node's clock: it began a collective at this time or later.
     moved_after: float | None = None
+    # For how long it has begun none.
+    unmoved_s: float = 0.0
     waiting: bool = False
     # It has destroyed its process group, or is exiting.
     left: bool | None = None

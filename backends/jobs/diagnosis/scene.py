@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from clusterconsole.backends.facts import NodeFacts
 from clusterconsole.backends.health.result import NodeHealth
@@ -20,6 +21,7 @@ from clusterconsole.backends.jobs.status import JobStatus, RankStatus
 # A GPU runs behind its rank, which may so begin a few more collectives after a fatal error is printed.
 RUN_AHEAD_S = 5.0
 
+_LOG_PREFIX = re.compile(r"^\[[EWF]\d* [^]]*\] |^\S+:\d+:\d+ \[\d+\] \S+ (?=NCCL WARN)")
 _LAUNCHERS_REPORT = re.compile(r"failed \(exitcode|return code = |received by PID|terminated with signal|died with <")
 
 
@@ -91,7 +93,7 @@ class Witness:
         return f"rank {self.rank} {how}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Scene:
     job: JobStatus
     signatures: Signatures
@@ -104,11 +106,11 @@ class Scene:
     def facts(self, node: str) -> NodeFacts | None:
         return self.healths[node].facts if node in self.healths else None
 
-    @property
+    @cached_property
     def members(self) -> list[Member]:
         return [member for witness in self.witnesses for member in witness.members]
 
-    @property
+    @cached_property
     def first_failure(self) -> Witness | None:
         return earliest(witness for witness in self.witnesses if witness.exit_code)
 
@@ -186,7 +188,8 @@ def who(some: Sequence[Witness] | Sequence[Member]) -> str:
     """Such as "Rank 3 on node1", to begin a sentence."""
     if len(some) == 1 and isinstance(some[0], Witness) and some[0].sure_rank is None:
         return f"One of {name_ranks(member.rank for member in some[0].members)} on {some[0].node}"
-    return f"{name_ranks(each.rank for each in some).capitalize()} on {fold({each.node for each in some})}"
+    ranks = name_ranks(each.rank for each in some)
+    return f"{ranks.capitalize() if len(some) == 1 else f'Each of {ranks}'} on {fold({each.node for each in some})}"
 
 
 def sole_rank(some: Sequence[Witness] | Sequence[Member]) -> int | None:
@@ -203,5 +206,5 @@ def testimony(witness: Witness) -> tuple[str, ...]:
     """The lines that show how a rank failed."""
     said = witness.finding.evidence if witness.finding else ()
     if said:
-        return (f"rank {witness.rank}: {said[0]}", *said[1:])
+        return (f"rank {witness.rank}: {_LOG_PREFIX.sub('', said[0])}", *said[1:])
     return (witness.ending(), *(f"its last output: {line}" for line in witness.reading.last_lines[-1:]))

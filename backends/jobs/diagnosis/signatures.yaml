@@ -291,6 +291,7 @@ signatures:
       - 'CUDA unknown error'
       - 'unspecified launch failure'
       - '(cudaError|CUDA_ERROR_)(Unknown|Launch_?Fail)'
+      - 'Invalid access of peer GPU memory'
       - 'HW Exception by GPU'
       - '\bGPU Hang\b'
 
@@ -376,13 +377,18 @@ signatures:
     role: echo
     title: lost the rendezvous store
     advice: The process that hosts the store, usually rank 0, ended or stalled. Read its output.
+    unless: ['got error: .*time ?out']
     match:
-      - '(recv|send)(Value|Bytes|Vector) failed on SocketImpl'
+      - '(recv|send)(Value|Bytes|Vector)\w* failed on SocketImpl'
       - 'failed to recv, got 0 bytes'
       - 'Failed to check the .{1,2}should dump.{1,2} flag'
       - 'retrieving ncclUniqueId from \[\d+\].*got error'
       - 'RendezvousConnectionError'
       - 'DistNetworkError: (Connection reset by peer|Broken pipe)'
+  - cause: store-closed
+    role: timeout
+    title: timed out waiting for NCCL to start
+    match: ['retrieving ncclUniqueId from \[\d+\].*got error']
 
   - cause: rendezvous-timeout
     class: network
@@ -402,7 +408,8 @@ signatures:
       - 'Timed out after \d+ seconds waiting for (clients|workers)'
       - 'RendezvousTimeoutError'
       - '(DistStore|Runtime)Error: Socket Timeout'
-      - 'wait timeout after \d+ ?ms, keys'
+      - 'wait timeout after \d+ ?ms'
+      - 'Timeout waiting for key'
       - 'Timed out initializing process group in store based barrier'
 
   - cause: peer-unreachable
@@ -452,7 +459,7 @@ signatures:
     match:
       - 'Connection closed by (remote )?peer'
       - '(Read error|writev?) \[[^]]*\]:\d+: (Connection reset|Broken pipe)'
-      - '(gloo|NCCL|socketProgress|\bNet ?:|Call to (recv|send)).*(Connection reset by peer|Broken pipe|Socket closed)'
+      - '(gloo|NCCL|socketProgress|\bNet ?:|Call to (recv|send)).*(Connection reset|Broken pipe|Socket (unexpectedly )?closed)'
       - '^RuntimeError: (Connection reset by peer|Broken pipe)'
       - 'Application timeout caused pair closure'
   - cause: peer-closed
