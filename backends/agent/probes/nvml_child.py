@@ -12,6 +12,8 @@ from typing import Any
 from ..wire import FrameReader, pack
 from .nvml_device import Device
 
+_PIECE_BYTES = 8192
+
 
 def main() -> None:
     # What the library prints must not land between frames.
@@ -38,9 +40,21 @@ def _read_requests(requests: "queue.Queue[tuple[dict[str, Any], bytes]]") -> Non
 
 
 def _load(source: bytes) -> Any:
+    """In pieces that end between definitions: compiling it whole takes 15 MB, much of which is never given back."""
     module = sys.modules["pynvml"] = types.ModuleType("pynvml")
-    exec(compile(source, "pynvml.py", "exec"), vars(module))
-    # Compiling leaves 10 MB of freed memory with the allocator. Only glibc has this call.
+    start = end = 0
+    while end < len(source):
+        end = source.find(b"\n\ndef ", end + _PIECE_BYTES) + 1 or len(source)
+        try:
+            code = compile(source[start:end], "pynvml.py", "exec")
+        except SyntaxError:
+            # The piece ends inside a string, so it is tried again together with the next.
+            if end == len(source):
+                raise
+            continue
+        exec(code, vars(module))
+        start = end
+    # The allocator still holds what unpacking the agent's sources took. Only glibc has this call.
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
     return module
