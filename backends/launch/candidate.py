@@ -82,6 +82,7 @@ class Visit:
     python: str
     log_dir: str | None
     trial: Trial
+    hostname: str
     # Its own end of our connection, if SSH made it.
     ssh_address: str | None = None
 
@@ -120,11 +121,12 @@ async def visit(session: NodeSession, host: Host, brief: Brief, by_ssh: bool) ->
     python, cwd = _at_home(settings.python or activated or spec.python, inspection), _at_home(spec.cwd, inspection)
     log_dir = spec.log_dir and _at_home(spec.log_dir, inspection)
 
-    granted = {name: own[name] for name in MASK_NAMES & own.keys()} if is_scheduled(own) else {}
+    in_job = is_scheduled(own) or "SLURM_JOB_ID" in own
+    granted = {name: own[name] for name in MASK_NAMES & own.keys()} if in_job else {}
     edits = [edit for edit in spec.env if brief.applies(edit, host, session.hello.hostname)]
     edits = [edit for edit in edits if not (edit.scheduler_host and edit.name in granted)]
     granted.update({edit.name: edit.value for edit in edits if edit.scheduler_host})
-    environment = _layered(inspection, settings, edits, python)
+    environment = _layered(inspection, settings, edits, python, cwd)
     if spec.deepspeed:
         environment.apply(EnvEdit("PYTHONPATH", EnvAction.PREPEND, cwd, LAUNCHER))
 
@@ -141,8 +143,10 @@ async def visit(session: NodeSession, host: Host, brief: Brief, by_ssh: bool) ->
         timeout_s=CALL_TIMEOUT_S,
     )
     address = session.hello.ssh_address if by_ssh else None
-    masks = Masks(environment, granted)
-    return Visit(host, inspection, environment, masks, settings, cwd, python, log_dir, decode(Trial, answer), address)
+    masks, trial = Masks(environment, granted), decode(Trial, answer)
+    return Visit(
+        host, inspection, environment, masks, settings, cwd, python, log_dir, trial, session.hello.hostname, address
+    )
 
 
 def assess(seen: Visit, health: NodeHealth, facts: NodeFacts, brief: Brief) -> Candidate:
@@ -179,13 +183,16 @@ def _health_findings(health: NodeHealth, allotment: Allotment) -> Iterator[Findi
             yield Finding(check.id, check.status, check.summary, check.advice)
 
 
-def _layered(inspection: Inspection, settings: NodeOverride, edits: Sequence[EnvEdit], python: str) -> Environment:
+def _layered(
+    inspection: Inspection, settings: NodeOverride, edits: Sequence[EnvEdit], python: str, cwd: str
+) -> Environment:
     environment = Environment(inspection.environ)
     if activation := inspection.activation:
         for name, value in activation.changed.items():
             environment.set(name, value, str(settings.venv_script))
         for name in activation.removed:
             environment.unset(name, str(settings.venv_script))
+    environment.set("PWD", cwd)
     # A launch from inside another job inherits these, and TORCHELASTIC_USE_AGENT_STORE alone makes ranks hang.
     for name in sorted(LAUNCHER_NAMES):
         environment.unset(name)

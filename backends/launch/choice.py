@@ -9,6 +9,7 @@ from typing import Any
 from clusterconsole.backends.health.result import NodeHealth, Survey
 from clusterconsole.backends.hosts.exclusions import is_whole_node
 from clusterconsole.backends.launch.candidate import UNREACHABLE, Brief, Candidate, Visit, about, assess, visit
+from clusterconsole.backends.launch.devices import SLOTS
 from clusterconsole.backends.launch.preview import Finding, NodePreview, Role, failure
 from clusterconsole.backends.records import MalformedRecord
 from clusterconsole.backends.transport.pool import SessionPool
@@ -20,10 +21,14 @@ PEER_WAIT_S = 0.25
 
 
 class Choice:
-    def __init__(self, brief: Brief, pool: SessionPool, survey: Survey, prefer: Sequence[str]) -> None:
+    def __init__(
+        self, brief: Brief, pool: SessionPool, survey: Survey, prefer: Sequence[str], sizes: Sequence[int]
+    ) -> None:
         self._brief, self._pool, self._survey = brief, pool, survey
         self._hosts = {host.name: host for host in brief.selection.hosts}
         self._prefer = prefer
+        self._sizes = dict(zip(prefer, sizes, strict=False))
+        self._least_size = min(sizes, default=0)
         self._healths: dict[str, NodeHealth] = {}
         self._visits: dict[str, asyncio.Task[Visit]] = {}
         # Why each node was left out on purpose.
@@ -65,6 +70,9 @@ class Choice:
         unusable = [name for name in self._order if name in self.obstacles][: self.wanted - len(usable)]
         taken = {*usable, *unusable}
         self.chosen = _keeping_places([name for name in self._order if name in taken], self._prefer)
+        for name, size in zip(self.chosen, self._sizes.values(), strict=False):
+            if name in self.candidates:
+                del self.candidates[name].allotment.slots[size:]
 
     def previews(self) -> dict[str, NodePreview]:
         chosen = set(self.chosen)
@@ -131,6 +139,9 @@ class Choice:
             self._unreachable(name, health.error or "it could not be read", health.advice)
             return
         candidate = self.candidates[name] = assess(seen, health, health.facts, self._brief)
+        if (count := len(candidate.allotment.slots)) < (size := self._sizes.get(name, self._least_size)):
+            message = f"the job needs {size} slots here, and only {count} can be used"
+            candidate.findings.append(about(name, failure(SLOTS, message), self._brief.spec))
         if candidate.obstacles:
             self.obstacles[name] = candidate.obstacles
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -30,7 +31,7 @@ def new_spec(
     spec = LaunchSpec(
         tuple(command),
         cwd=full_path(cwd or "."),
-        python=python_path(python) if python else _default_python(),
+        python=python_path(python) if python else _default_python(fields.get("deepspeed", False)),
         python_is_default=not python,
         env=(*ambient_edits(forward_env), *env),
         forward_env=tuple(forward_env),
@@ -66,9 +67,17 @@ def parse_cores(text: str) -> tuple[int, ...]:
     return tuple(cores)
 
 
-def _default_python() -> str:
-    found = shutil.which("python") or shutil.which("python3")
+def _default_python(deepspeed: bool) -> str:
+    found = (deepspeed and _deepspeeds_python()) or shutil.which("python") or shutil.which("python3")
     return full_path(found) if found else "python3"
+
+
+def _deepspeeds_python() -> str | None:
+    """The runner gives the ranks its own interpreter, which need not be the first on the PATH."""
+    with contextlib.suppress(OSError), open(shutil.which("deepspeed") or "", "rb") as runner:
+        match = re.fullmatch(rb"#!\s*(/\S*/python[0-9.]*)\s*", runner.readline(4096))
+        return os.fsdecode(match[1]) if match and os.path.exists(match[1]) else None
+    return None
 
 
 def _working_directory() -> str:

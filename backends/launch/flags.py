@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -59,4 +60,6 @@ def _override(options: dict[str, Any], text: str) -> None:
     if key == "vendor" and value not in VENDORS:
         raise InputError(f"there is no vendor {quoted(value)}", f"Use one of: {', '.join(VENDORS)}.")
     value = python_path(value) if key == "python" else full_path(value) if key == "venv_script" else value
-    options["overrides"] = (*options.get("overrides", ()), NodeOverride(nodes, **{key: value}))
+    overrides = list(options.get("overrides", ()))
+    earlier = overrides.pop() if overrides and overrides[-1].nodes == nodes else NodeOverride(nodes)
+    options["overrides"] = (*overrides, dataclasses.replace(earlier, **{key: value}))

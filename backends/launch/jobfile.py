@@ -27,8 +27,10 @@ from clusterconsole.backends.yamlfile import YamlValue, read_yaml
 FORMAT = 1
 
 T = TypeVar("T")
+_QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\."""
+_SHELL_OPERATOR = re.compile(r"(?<!\S)(?:[|&;<]+|[12&]?>\S*)(?!\S)|\$\(|\$\{?[A-Za-z_]\w*\}?")
 # A command that was pasted from a shell script keeps its `\` line ends, which YAML may have folded into one line.
-_CONTINUATION = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*"|\\.)|\s\\\s""", re.DOTALL)
+_CONTINUATION = re.compile(rf"({_QUOTED})|\s\\\s", re.DOTALL)
 _ACTIONS = tuple(map(str, EnvAction))
 
 
@@ -157,8 +159,12 @@ def _texts(value: YamlValue) -> tuple[str, ...]:
 def _words(value: YamlValue) -> tuple[str, ...]:
     if isinstance(value.content, list):
         return _texts(value)
+    text = _CONTINUATION.sub(lambda match: match[1] or " ", _text(value))
+    if operator := _SHELL_OPERATOR.search(re.sub(_QUOTED, "_", text)):
+        advice = "Put it in quotes if it is an argument, or else put the command in a script."
+        raise value.error(f"{value.key} holds {operator[0]}, and no shell reads it", advice)
     try:
-        return tuple(shlex.split(_CONTINUATION.sub(lambda match: match[1] or " ", _text(value))))
+        return tuple(shlex.split(text))
     except ValueError as error:
         advice = "Close the quote, or write a list with one word in each entry."
         raise value.error(f"cannot split {value.key} into words: {str(error).lower()}", advice) from error

@@ -25,6 +25,7 @@ SCHEDULER = "the scheduler"
 
 # Slurm writes NoDevFiles for a job without GPUs.
 _NO_DEVICES = ("", "-1", "NoDevFiles")
+_SET_IN_A_JOB = ("SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "PBS_JOBID", "LSB_JOBID")
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 _UUID = re.compile(r"(GPU|MIG)-[0-9A-Za-z/-]+")
 _OTHER_ENTRIES = {CUDA: _UUID, HIP: _UUID, ROCR: _UUID, ZE: re.compile(r"[0-9]{1,4}\.[0-9]{1,4}")}
@@ -36,7 +37,7 @@ class MaskError(ClusterConsoleError):
 
 def is_scheduled(environ: Mapping[str, str]) -> bool:
     """Whether this is the environment of a batch job on its node. `salloc`'s shell on a login node is not."""
-    return any(environ.get(name) for name in ("SLURMD_NODENAME", "PBS_JOBID", "LSB_JOBID"))
+    return any(environ.get(name) for name in _SET_IN_A_JOB)
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,7 @@ def is_loopback(address: str) -> bool:
 
 async def prove_master(spec: LaunchSpec, nodes: Sequence[Candidate], pool: SessionPool, afresh: bool) -> Master:
     """With `afresh`, as at a restart, an address or port that the user gave is replaced if it no longer works."""
-    own = _addresses(nodes[0], alone=len(nodes) == 1)
+    own = _addresses(nodes[0], alone=all(node.visit.hostname == nodes[0].visit.hostname for node in nodes))
     wanted_port = spec.master_port or (DEEPSPEED_PORT if spec.deepspeed else None)
     master = Master(spec.master_addr or own[0], wanted_port or 0)
     # The other addresses are tried only if the first fails.
@@ -74,7 +74,10 @@ async def prove_master(spec: LaunchSpec, nodes: Sequence[Candidate], pool: Sessi
 
 
 def _addresses(node: Candidate, alone: bool) -> list[str]:
-    """The one at which SSH reached it, and then the others, the likeliest first."""
+    """The one at which SSH reached it, and then the others, the likeliest first.
+
+    `alone` is whether all the nodes seem to be one machine.
+    """
     interfaces = [interface for interface in node.visit.inspection.interfaces or () if interface.up]
     others = sorted(
         (
@@ -85,8 +88,8 @@ def _addresses(node: Candidate, alone: bool) -> list[str]:
         ),
     )
     reached = (node.visit.ssh_address or "").removeprefix("::ffff:")
-    first = [reached] if reached and "%" not in reached else []
-    listed = [] if alone else [address for *_, address in others]
+    first = [reached] if reached and "%" not in reached else ["127.0.0.1"] * alone
+    listed = [address for *_, address in others]
     return list(dict.fromkeys([*first, *listed[:MAX_ADDRESSES], "127.0.0.1"]))
 
 
@@ -98,6 +101,7 @@ async def _prove(
 
         async def fetch(session: NodeSession, addresses: Sequence[str] = addresses) -> Fetched:
             arguments = {"addresses": list(addresses), "port": master.port, "nonce": nonce, "limit_s": FETCH_LIMIT_S}
+            arguments["with_own_name"] = len(nodes) > 1 and not all(map(is_loopback, addresses))
             return decode(Fetched, await session.call("preflight.master.fetch", timeout_s=30, **arguments))
 
         answers = await pool.each([node.name for node in nodes], fetch)

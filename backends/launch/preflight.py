@@ -14,9 +14,19 @@ from clusterconsole.backends.launch.fabric import fabric_findings
 from clusterconsole.backends.launch.masks import MASK_NAMES
 from clusterconsole.backends.launch.master import ADDRESS, PORT, is_loopback, prove_master
 from clusterconsole.backends.launch.modes import Planner
-from clusterconsole.backends.launch.preview import NODES, Finding, Preview, failure, folded, on_nodes, warning
+from clusterconsole.backends.launch.preview import (
+    MAX_SHOWN_OF_A_KIND,
+    NODES,
+    Finding,
+    Preview,
+    by_kind,
+    failure,
+    folded,
+    on_nodes,
+    warning,
+)
 from clusterconsole.backends.launch.readiness import node_findings, peer_findings
-from clusterconsole.backends.launch.spec import LaunchSpec
+from clusterconsole.backends.launch.spec import LaunchSpec, Mode
 from clusterconsole.backends.transport.pool import SessionPool
 
 # What is said when none of the steps found anything.
@@ -37,10 +47,15 @@ async def prepare_launch(
     job_id: str,
     attempt: int = 0,
     prefer: Sequence[str] = (),
+    rank_counts: Sequence[int] = (),
 ) -> Preview:
-    """It starts nothing and changes nothing. `prefer` has the nodes of the last attempt, which keep their places."""
+    """It starts nothing and changes nothing.
+
+    `prefer` has the nodes of the last attempt, which keep their places. With their `rank_counts`, each place also keeps
+    its size, whichever node fills it.
+    """
     brief = Brief(spec, selection, exclusions)
-    choice = Choice(brief, pool, survey, prefer)
+    choice = Choice(brief, pool, survey, prefer, () if spec.mode is Mode.NODE else rank_counts)
     await choice.make()
     nodes = [choice.candidates[name] for name in choice.chosen if name in choice.candidates]
     findings = [*_choice_findings(choice, selection), *_spec_findings(brief, nodes)]
@@ -98,9 +113,10 @@ def _choice_notes(choice: Choice) -> Iterator[str]:
     for reason, names in _by_text(choice.excluded.items()).items():
         yield f"Excluded: {fold(names)} ({reason})"
     if not any(name in choice.obstacles for name in choice.chosen):
-        reasons = ((name, found.message) for name in choice.skipped for found in choice.obstacles[name])
-        for reason, names in _by_text(reasons).items():
-            yield f"Skipped: {fold(names)} ({reason})"
+        for found in by_kind(folded(found for name in choice.skipped for found in choice.obstacles[name])):
+            yield from (f"Skipped: {fold(one.nodes)} ({one.message})" for one in found[:MAX_SHOWN_OF_A_KIND])
+            if rest := [name for one in found[MAX_SHOWN_OF_A_KIND:] for name in one.nodes]:
+                yield f"Skipped: {fold(rest)} (likewise)"
 
 
 def _folded_notes(nodes: Sequence[Candidate]) -> Iterator[str]:

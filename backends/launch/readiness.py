@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from clusterconsole.backends.launch.candidate import Candidate, Visit
+from clusterconsole.backends.launch.expansion import is_reference
 from clusterconsole.backends.launch.inspection import Logind
 from clusterconsole.backends.launch.masks import is_scheduled
 from clusterconsole.backends.launch.modes import cores_to_share, process_count
 from clusterconsole.backends.launch.preview import Finding, failure, on_nodes, warning
+from clusterconsole.backends.launch.secrets import MASK, masked
 from clusterconsole.backends.launch.spec import LaunchSpec, Mode
 
 _YES = ("yes", "true", "on", "1", "y", "t")
@@ -27,7 +29,12 @@ def node_findings(spec: LaunchSpec, node: Candidate) -> Iterator[Finding]:
     if visit.trial.log_dir_error:
         yield failure("log_dir", f"cannot write logs to {visit.log_dir}: {visit.trial.log_dir_error}")
     for name, edit in visit.environment.undefined.items():
-        yield warning("env", f"${name} is not set on the node, and is left empty in {edit.name} ({edit.origin})")
+        # What looks like a name may be the end of a password.
+        is_hidden = masked(edit.name, edit.value) != edit.value and not is_reference(edit.value)
+        message = (
+            f"${MASK if is_hidden else name} is not set on the node, and is left empty in {edit.name} ({edit.origin})"
+        )
+        yield warning("env", message, "To keep a $ as it is, write \\$.")
     if spec.bind_cores and node.allotment.slots:
         yield from _core_findings(spec, node)
     if logind := visit.inspection.logind:

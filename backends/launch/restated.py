@@ -42,15 +42,15 @@ def settings(spec: LaunchSpec) -> dict[str, Any]:
 
 def own_edits(spec: LaunchSpec) -> tuple[list[EnvEdit], list[str]]:
     """The edits that must be repeated, and the names of the secrets among them, which must come from the shell."""
-    edits, secrets = [], {}
+    edits, secrets = [], []
     for edit in spec.env:
         if edit.ambient or edit.dropped:
             continue
         if masked(edit.name, edit.value) != edit.value and not (edit.expand and is_reference(edit.value)):
-            secrets[edit.name] = None
+            secrets.append(edit.name)
         else:
             edits.append(dataclasses.replace(edit, expand=edit.expand and has_references(edit.value)))
-    return edits, list(secrets)
+    return edits, list(dict.fromkeys(secrets))
 
 
 def has_references(value: str) -> bool:

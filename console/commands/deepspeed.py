@@ -50,7 +50,8 @@ class _DeepSpeedCommand(LaunchCommand):
         options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
         takes_value = {_spelt(name): not option.is_flag for option in options for name in option.opts}
         takes_value.update(dict.fromkeys([*_SYNONYMS, *_NOT_GIVEN], True))
-        words, translated = iter(args), []
+        words = iter(args)
+        translated: list[str] = []
         for word in words:
             if word in ("-", "--") or not word.startswith("-"):
                 return [*translated, word, *words]

@@ -103,7 +103,7 @@ def launch_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.command("launch", cls=LaunchCommand)
 @node_options
 @launch_options
-@_switch("--local-rank-argument", text="Give the script --local_rank=N, as DeepSpeed does.")
+@click.option("--local-rank-argument", is_flag=True, help="Give the script --local_rank=N, as DeepSpeed does.")
 def launch_command(nodes: NodeOptions, **values: Any) -> int:
     """Start a distributed job and stream its output.
 

@@ -64,8 +64,8 @@ def messages(findings):
 
 
 class Nodes:
-    def __init__(self, folder, count, node_env):
-        self.folder = folder
+    def __init__(self, folder, count, node_env, wrappers):
+        self.folder, self._wrappers = folder, wrappers
         self.names = [f"n{number}" for number in range(1, count + 1)]
         self.facts, self.checks, self.surveys = {}, {}, []
         (folder / "train.py").touch()
@@ -75,7 +75,7 @@ class Nodes:
         """An environment of None makes a node whose agent cannot start."""
         (home := self.folder / name).mkdir()
         variables = {"HOME": home, "PATH": "/usr/bin:/bin", **(env or {})}
-        wrapper = ("env", "-i", *(f"{key}={value}" for key, value in variables.items()))
+        wrapper = (*self._wrappers.get(name, ()), "env", "-i", *(f"{key}={value}" for key, value in variables.items()))
         return Target(name, "localhost", python=sys.executable, wrapper=("false",) if env is None else wrapper)
 
     async def survey(self, names):
@@ -85,18 +85,28 @@ class Nodes:
             for name in names
         }
 
-    async def preview(self, *command, slots=1, selection=None, exclusions=(), attempt=0, prefer=(), **options):
+    async def preview(
+        self, *command, slots=1, selection=None, exclusions=(), attempt=0, prefer=(), rank_counts=(), **options
+    ):
         hosts = tuple(Host(name, name, slots=slots, devices=slots and tuple(range(slots))) for name in self.names)
         spec = new_spec(command or ["train.py"], **{"cwd": str(self.folder), **options})
         chosen = Selection(hosts, "-w", **(selection or {}))
         return await prepare_launch(
-            spec, chosen, exclusions, self.pool, self.survey, job_id="job1", attempt=attempt, prefer=prefer
+            spec,
+            chosen,
+            exclusions,
+            self.pool,
+            self.survey,
+            job_id="job1",
+            attempt=attempt,
+            prefer=prefer,
+            rank_counts=rank_counts,
         )
 
 
 @contextlib.asynccontextmanager
-async def local_nodes(folder: Path, count=1, **node_env):
-    nodes = Nodes(folder, count, node_env)
+async def local_nodes(folder: Path, count=1, wrappers=None, **node_env):
+    nodes = Nodes(folder, count, node_env, wrappers or {})
     try:
         yield nodes
     finally:

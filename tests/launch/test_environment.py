@@ -91,7 +91,8 @@ async def test_a_dump_that_was_appended_three_times_just_works(tmp_path):
     assert env["MASTER_PORT"] != "12345" and env["HABANA_VISIBLE_DEVICES"] == "all"
     assert BIN in env["PATH"].split(":") and "/opt/amazon/openmpi/bin" in env["PATH"]
     (note,) = (note for note in preview.notes if "Dropped" in note)
-    for name in ("HOSTNAME", "PWD", "OLDPWD", "HOME", "SHLVL", "TERM", "_"):
+    assert env["PWD"] == str(tmp_path) and " PWD" in note
+    for name in ("HOSTNAME", "OLDPWD", "HOME", "SHLVL", "TERM", "_"):
         assert name not in env and name in note
     assert note.count("MASTER_ADDR") == 1
     assert (tmp_path / ".deepspeed_env").read_bytes() == dump
@@ -132,7 +133,7 @@ async def test_a_venv_script_gives_the_interpreter_unless_one_was_named(tmp_path
 async def test_secrets_reach_the_plan_and_nothing_that_is_shown(tmp_path):
     env = (
         *edits("HF_TOKEN=s3cr3t1", "HF_TOKEN=s3cr3t2", "PROXY=http://me:s3cr3t3@p"),
-        *parse_env("H=B $HF_TOKEN", "f"),
+        *parse_env("H=B $HF_TOKEN\nPASSWORD=a$s3cr3t6", "f"),
     )
     async with local_nodes(tmp_path, n1={"AWS_SECRET_ACCESS_KEY": "s3cr3t4"}) as nodes:
         preview = await nodes.preview("train.py", "--api-key", "s3cr3t5", env=env)

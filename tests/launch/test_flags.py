@@ -10,6 +10,7 @@ from clusterconsole.backends.launch.spec import Mode, NodeOverride
 from clusterconsole.backends.launch.vendors import VENDORS
 from clusterconsole.console.commands.launch import launch_command
 from tests.launch.flags import parsed
+from tests.launch.rig import program
 from tests.support.tools import need_module
 
 
@@ -46,6 +47,13 @@ def test_paths_are_made_whole_and_the_default_interpreter_is_the_one_on_the_path
     assert (spec.overrides, spec.devices) == ((NodeOverride("b", f"{tmp_path}/v/python"),), {"a": (1, 2)})
     assert (spec.mode, spec.ignore, spec.hook) == (Mode.NODE, ("a", "b"), False)
     assert spec.python.rpartition("/")[0] == sys.executable.rpartition("/")[0]
+
+
+def test_deepspeed_defaults_to_the_interpreter_of_its_own_runner(tmp_path, monkeypatch):
+    python = program(tmp_path / "env/python3.9", "")
+    program(tmp_path / "bin/deepspeed", f"#!{python}\n")
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin", prepend=":")
+    assert parsed("deepspeed", "x").spec.python == str(python) != parsed("launch", "x").spec.python
 
 
 def test_the_vendor_flag_knows_every_vendor():

@@ -124,7 +124,8 @@ def test_paths_count_from_the_file_and_flags_go_on_top(tmp_path):
     (folder := tmp_path / "jobs").mkdir()
     (folder / "hosts").write_text("a\nb\nc\n")
     (folder / "vars").write_text("A=file\nB=file\nC=file\n")
-    text = "command: t\nmodule: yes\ncwd: ..\nhostfile: hosts\nexclude: a\nmax-restarts: 2\nenv_files: vars\nenv: {B: job, C: job}"
+    text = "command: t\nmodule: yes\ncwd: ..\nhostfile: hosts\nexclude: a\nmax-restarts: 2\n"
+    text += "env_files: vars\nenv: {B: job, C: job}"
     (folder / "job.yaml").write_text(text)
     seen = parsed("launch", "--job", "jobs/job.yaml", "--env", "C=flag", "--max-restarts", "0", "-x", "b")
     assert (seen.spec.cwd, seen.spec.max_restarts, seen.spec.module) == (str(tmp_path), 0, True)
@@ -143,6 +144,8 @@ def test_paths_count_from_the_file_and_flags_go_on_top(tmp_path):
         ("master_port: 70000", "65535"),
         ("hang_timeout: 0", "more than 0"),
         ("command: train.py 'a", "no closing quotation"),
+        ("command: train.py '|' > log", "holds >, and no shell"),
+        ("command: train.py --data $HOME/x", "holds .HOME, and no shell"),
         ("args: [a]", "needs a command"),
         ("env: [A=1]", "NCCL_DEBUG: INFO"),
         ("env: {A-B: 1}", "not a variable's name"),

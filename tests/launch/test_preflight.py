@@ -156,6 +156,19 @@ async def test_with_a_count_spares_stand_in_and_the_others_keep_their_places(tmp
     assert set(messages(too_few.failures)) == {"nodes", "unreachable", "gpu_xid", "gpu_busy"}
 
 
+async def test_a_restart_keeps_the_size_of_each_place(tmp_path):
+    lost = [Exclusion("n1", "lost", "me", 0.0, gpu_index=0), Exclusion("n2", "lost", "me", 0.0)]
+    async with local_nodes(tmp_path, 5) as nodes:
+        options = {"attempt": 1, "prefer": ["n1", "n2", "n3"], "rank_counts": [4, 3, 2], "exclusions": lost}
+        preview = await nodes.preview(slots=4, selection={"num_nodes": 3}, **options)
+    assert [(node.node, node.env[CUDA]) for node in preview.plan.nodes] == [
+        ("n4", "0,1,2,3"),
+        ("n5", "0,1,2"),
+        ("n3", "0,1"),
+    ]
+    assert preview.ready and "Skipped: n1 (the job needs 4 slots here, and only 3 can be used)" in preview.notes
+
+
 async def test_a_spare_that_hangs_does_not_hold_up_the_launch(tmp_path):
     os.mkfifo(tmp_path / "never")
     (tmp_path / "activate").write_text(f"read line < {tmp_path}/never\n")
@@ -200,6 +213,16 @@ async def test_a_mixed_cluster_gets_each_vendors_own_variable(tmp_path):
     masks = [{k: v for k, v in node.env.items() if "VISIBLE" in k or "MASK" in k} for node in preview.plan.nodes]
     assert masks == [{CUDA: "0,1,2"}, {HIP: "0,1", CUDA: "0,1"}, {HABANA: "5,4"}, {"ZE_AFFINITY_MASK": "0,1"}]
     assert messages(preview.warnings) == {"uneven": "n1: slots in use: 3, and 2 on the other nodes"}
+
+
+async def test_amds_own_order_is_read_from_its_driver(tmp_path):
+    for node, bus in {0: None, 2: 2, 10: 1}.items():
+        properties = f"simd_count {bus or 0}\nlocation_id {(bus or 0) << 8}\ndomain 0\n"
+        program(tmp_path / f"sys/class/kfd/kfd/topology/nodes/{node}/properties", properties)
+    async with local_nodes(tmp_path, n1={"CLUSTERCONSOLE_ROOT": tmp_path}) as nodes:
+        nodes.facts["n1"] = facts(gpus(2, "amd"))
+        (node,) = (await nodes.preview(slots=2)).plan.nodes
+    assert (node.env[HIP], [rank.gpu_index for rank in node.ranks]) == ("0,1", [1, 0])
 
 
 async def test_which_nodes_a_mask_describes(tmp_path, monkeypatch):

@@ -81,7 +81,9 @@ def withdraw(request: Request, nonce: str) -> None:
 
 
 @operation
-def fetch(request: Request, addresses: "list[str]", port: int, nonce: str, limit_s: float) -> "dict[str, Any]":
+def fetch(
+    request: Request, addresses: "list[str]", port: int, nonce: str, limit_s: float, with_own_name: bool
+) -> "dict[str, Any]":
     """Try all the addresses at once. Also says what this node's own name resolves to, which is what Gloo binds."""
     attempts: "dict[str, dict[str, str]]" = {address: {"error": "no answer"} for address in addresses}
     own: "list[str]" = []
@@ -91,7 +93,8 @@ def fetch(request: Request, addresses: "list[str]", port: int, nonce: str, limit
 
     def resolve_own_name() -> None:
         with contextlib.suppress(OSError, UnicodeError):
-            own.extend(str(entry[4][0]) for entry in socket.getaddrinfo(socket.gethostname(), None))
+            entries = socket.getaddrinfo(socket.gethostname(), None) if with_own_name else []
+            own.extend(str(entry[4][0]) for entry in entries)
 
     threads = [threading.Thread(target=attempt, args=(address,), daemon=True) for address in addresses]
     resolver = threading.Thread(target=resolve_own_name, daemon=True)
@@ -102,7 +105,10 @@ def fetch(request: Request, addresses: "list[str]", port: int, nonce: str, limit
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     resolver.join(0.2)
-    return {"attempts": dict(attempts), "own_name_addresses": None if resolver.is_alive() else own}
+    return {
+        "attempts": dict(attempts),
+        "own_name_addresses": own if with_own_name and not resolver.is_alive() else None,
+    }
 
 
 def _serve(server: socket.socket, nonce: bytes) -> None:
