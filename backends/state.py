@@ -83,6 +83,7 @@ class JobBrief:
     created_at: float
     ended_at: float | None = None
     cause: str | None = None
+    stalled: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import importlib
 import os
 import pkgutil
+import signal
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -13,6 +15,8 @@ from functools import partial
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from rich.text import Text
+from textual import events
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.dom import DOMNode
@@ -28,10 +32,12 @@ from clusterconsole.backends.state import FleetState
 from clusterconsole.console import screens
 from clusterconsole.console.appearance import Appearance
 from clusterconsole.console.deep_run import DeepRun
+from clusterconsole.console.dialogs.base import Dialog
 from clusterconsole.console.dialogs.ssh import DialogAsker
 from clusterconsole.console.keys import checked_keymap
 from clusterconsole.console.palette import Commands
 from clusterconsole.console.screens.base import ConsoleScreen
+from clusterconsole.console.typeahead import Typeahead
 from clusterconsole.widgets.chrome import SECTIONS
 from clusterconsole.widgets.ink import Ink
 
@@ -83,6 +89,7 @@ class ConsoleApp(App[None]):
         self.fleet = FleetState()
         self.marks: set[str] = set()
         self.deep = DeepRun()
+        self.typeahead = Typeahead(self)
         # What the user has run on nodes, oldest first.
         self.commands: list[str] = []
         self.wants_demo = False
@@ -99,6 +106,9 @@ class ConsoleApp(App[None]):
             self.unregister_theme(name)
 
     async def on_mount(self) -> None:
+        if not self.is_headless:
+            # So that the terminal is put back as it was.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit, None, 128 + signal.SIGTERM)
         self.backend.start()
         problems = self.appearance.problems + self._remap_keys()
         await self.switch_mode("fleet")
@@ -108,7 +118,12 @@ class ConsoleApp(App[None]):
         if self._welcome:
             self.attempt("offer the demo", self._offer_the_demo)
 
+    async def on_event(self, event: events.Event) -> None:
+        if self.typeahead.admits(event):
+            await super().on_event(event)
+
     async def on_unmount(self) -> None:
+        self.typeahead.close()
         await self.backend.close()
 
     def attempt(
@@ -176,6 +191,10 @@ class ConsoleApp(App[None]):
         self._use_theme(name)
         self.attempt("remember the theme", partial(asyncio.to_thread, self.appearance.remember, name))
 
+    async def action_quit(self) -> None:
+        if not (isinstance(self.screen, Dialog) and self.screen.interrupt()):
+            self.exit()
+
     def action_section(self, section: str) -> None:
         if section == self.current_mode:
             self.call_later(self.open_section, section)
@@ -187,6 +206,11 @@ class ConsoleApp(App[None]):
         self.choose_theme(names[(names.index(self.theme) + 1) % len(names)])
         self.clear_notifications()
         self.notify(f"Theme: {self.theme}")
+
+    def _fatal_error(self) -> None:
+        """Textual's own report shows local variables, and a job's secrets may be among them."""
+        report = "".join(traceback.format_exception(self._exception))
+        self.panic(Text(f"{plain(report)}\nThe console has crashed. Your jobs go on."))
 
     def _use_theme(self, name: str) -> None:
         unicode = "utf" in (getattr(sys.__stdout__, "encoding", None) or "utf").lower()
@@ -249,6 +273,10 @@ def make_app(
 
 
 def run_app(app: ConsoleApp) -> int:
+    # A thousand samples a second would set off full collections, each of which holds up the keys.
+    gc.set_threshold(50_000, 10, 10)
+    # A key waits this long for the cluster's thread, each time that it needs the interpreter.
+    sys.setswitchinterval(0.001)
     app.run()
     if app.failure:
         raise app.failure

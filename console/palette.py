@@ -27,7 +27,12 @@ class Commands(Provider):
         app, words = cast("ConsoleApp", self.app), query.lower().split()
         for title, keys, run in self._commands():
             if all(word in title.lower() for word in words):
-                yield Hit(1 + len(query) / len(title), _entry(title, keys), run, text=title)
+                yield Hit(
+                    1 + title.lower().startswith(query.lower()) + len(query) / len(title),
+                    _entry(title, keys),
+                    run,
+                    text=title,
+                )
         names = (name for name in app.fleet.nodes if all(word in f"open node {name.lower()}" for word in words))
         for name in itertools.islice(names, MAX_NODES_OFFERED):
             yield Hit(1 / len(name), _entry(f"Open node {name}", ""), partial(app.open_node, name), text=name)

@@ -49,6 +49,10 @@ class Canvas(Widget):
     def render_line(self, y: int) -> Strip:
         return self.ink.strip(self._drawn[y] if y < len(self._drawn) else (), self.size.width, self.rich_style)
 
+    def on_mount(self) -> None:
+        # Two themes may differ only in colours that no stylesheet gives this widget.
+        self.app.theme_changed_signal.subscribe(self, lambda _: self.refresh())
+
     def on_resize(self) -> None:
         self.redraw()
 

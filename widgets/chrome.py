@@ -9,6 +9,7 @@ from textual import events
 from textual.containers import Vertical
 from textual.keys import key_to_character
 from textual.message import Message
+from textual.widgets import Input
 
 from clusterconsole.widgets.canvas import Canvas
 from clusterconsole.widgets.ink import Line, Span, fit, joined, width_of
@@ -95,7 +96,7 @@ class KeyBar(Canvas):
         active = self.screen.active_bindings
         for key in sorted(active, key=lambda key: self._places.get(active[key].binding.id or "", len(self._places))):
             _, binding, enabled, _ = active[key]
-            if binding.show and enabled:
+            if binding.show and enabled and not (key == "slash" and isinstance(self.screen.focused, Input)):
                 label = [" ", (key_name(key), "accent bold"), (f" {binding.description} ", "dim")]
                 entries.setdefault(binding.action, (key, label))
         last = [entries.pop("help")] if "help" in entries else []

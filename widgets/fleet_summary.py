@@ -6,7 +6,7 @@ import os
 
 from clusterconsole.backends.state import Condition, FleetState
 from clusterconsole.widgets import units
-from clusterconsole.widgets.glyphs import glyph, sparkline
+from clusterconsole.widgets.glyphs import WARN, glyph, sparkline
 from clusterconsole.widgets.ink import Line, joined, width_of
 
 STALLED_AFTER_S = 5.0
@@ -54,6 +54,11 @@ def summary_line(fleet: FleetState, width: int) -> Line:
         if (spare := width - width_of(counts) - width_of(load)) >= 3:
             return [*counts, " " * spare, *load]
     return counts
+
+
+def trouble_lines(fleet: FleetState) -> list[Line]:
+    """They stay for as long as the fault does, since what is shown beside them may be incomplete."""
+    return [[(f"{WARN[0]} {trouble}", "warn")] for trouble in fleet.troubles]
 
 
 def _load(fleet: FleetState, spark_width: int) -> Line:

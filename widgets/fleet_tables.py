@@ -200,6 +200,8 @@ class JobTable(Table[str]):
             age = units.duration(time.time() - (job.ended_at or job.created_at))
             state = (f"{job.state} {age}" + " ago" * job.state.ended, glyphs.emphasis(job.state) or "dim")
             mark = badge if badge and scene.metric == "job" else glyphs.glyph(job.state)
+            if job.stalled and not job.state.ended:
+                mark, state = glyphs.WARN, ("stalled", "warn")
             return [mark, job.name, (counts[job_id], "dim"), state]
 
         self.show(list(self.jobs), cells)

@@ -7,6 +7,7 @@ a wrapped line that starts with a label hangs after it).
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -47,23 +48,29 @@ class Ink:
 
     def strip(self, line: Line, width: int, base: Style) -> Strip:
         """Exactly `width` cells: padded, or cut with an ellipsis."""
-        merged: list[list[str]] = []
-        for text, role in fit(line, width):
-            if merged and merged[-1][1] == role:
-                merged[-1][0] += text
-            else:
-                merged.append([text, role])
         return Strip(
             [
                 Segment(text if self._unicode else text.translate(TO_ASCII), self.style(role, base))
-                for text, role in merged
+                for text, role in merged(fit(line, width))
             ],
             width,
         )
 
 
 def spans(line: Line) -> list[Span]:
-    return [(_safe(span), "") if isinstance(span, str) else (_safe(span[0]), span[1]) for span in line]
+    whole = [(span, "") if isinstance(span, str) else span for span in line]
+    return [span if span[0].isprintable() else (_safe(span[0]), span[1]) for span in whole]
+
+
+def merged(line: Line) -> list[Span]:
+    """The same look in fewer spans, since painting costs by the span."""
+    result: list[Span] = []
+    for text, role in spans(line):
+        if result and (role == result[-1][1] or (not role and text.isspace() and _is_only_colour(result[-1][1]))):
+            result[-1] = (result[-1][0] + text, result[-1][1])
+        elif text:
+            result.append((text, role))
+    return result
 
 
 def text_of(line: Line) -> str:
@@ -71,7 +78,7 @@ def text_of(line: Line) -> str:
 
 
 def width_of(line: Line) -> int:
-    return cell_len(text_of(line))
+    return _cells(text_of(line))
 
 
 def restyled(line: Line, role: str) -> list[Span]:
@@ -102,8 +109,10 @@ def labelled(rows: Iterable[tuple[str, Line | str | None]]) -> list[Line]:
 
 def fit(line: Line, width: int, *, right: bool = False) -> list[Span]:
     whole = spans(line)
-    spare = width - sum(cell_len(text) for text, _ in whole)
-    if spare >= 0:
+    spare = width - _cells("".join([text for text, _ in whole]))
+    if not spare:
+        return whole
+    if spare > 0:
         return [(" " * spare, ""), *whole] if right else [*whole, (" " * spare, "")]
     kept, room = [], width - 1
     for text, role in whole if width > 0 else ():
@@ -136,5 +145,14 @@ def wrap(line: Line, width: int) -> list[list[Span]]:
     return rows
 
 
+def _cells(text: str) -> int:
+    return len(text) if text.isascii() or text.translate(TO_ASCII).isascii() else cell_len(text)
+
+
+@functools.cache
+def _is_only_colour(role: str) -> bool:
+    return {"underline", "reverse", "cursor", "card", "label"}.isdisjoint(role.split())
+
+
 def _safe(text: str) -> str:
-    return text if text.isprintable() else plain(text).replace("\n", " ").replace("\t", "    ")
+    return plain(text).replace("\n", " ").replace("\t", "    ")

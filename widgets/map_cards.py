@@ -161,7 +161,7 @@ def _footer(node: NodeState, scene: Scene, width: int) -> Line:
     if trouble := node.trouble:
         # The list of issues has it in full.
         check = None if node.error else node.worst_check
-        brief = f"{check.id}: {check.status}" if check else "not reached" if node.error else trouble
+        brief = check.id if check else "not reached" if node.error else trouble
         return [(trouble if len(trouble) <= width else brief, glyphs.emphasis(node.condition))]
     if node.condition is Condition.CONNECTING:
         return []

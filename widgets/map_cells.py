@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterconsole.widgets.ink import Line, Span
+from clusterconsole.widgets.ink import Line, Span, merged
 from clusterconsole.widgets.map_scene import Scene
 
 BLOCK_CELLS = 10
@@ -34,10 +34,12 @@ class Cells:
 
     def __init__(self, names: Sequence[str], width: int, height: int, *, by_rack: bool) -> None:
         self._indent = min(MAX_LABEL, max(len(_short(name)) for name in names)) + 1
-        self._scene: Scene | None = None
+        self._scene = Scene()
         self._drawn: dict[int, list[Span]] = {}
         racks = _racks(names) if by_rack else [names]
         for nodes_per_cell, cell_width in _FORMS:
+            if len(names) * cell_width > nodes_per_cell * width * height and nodes_per_cell < _FORMS[-1][0]:
+                continue
             self.nodes_per_cell = nodes_per_cell
             self.rows = self._arrange(racks, cell_width, max(BLOCK_CELLS, width - self._indent))
             if len(self.rows) <= height:
@@ -47,8 +49,9 @@ class Cells:
         self.height = len(self.rows)
 
     def draw(self, scene: Scene, cursor: tuple[int, int] | None, focused: bool) -> list[Line]:
-        if scene is not self._scene:
-            self._scene, self._drawn = scene, {}
+        if not scene.looks_like(self._scene):
+            self._drawn = {}
+        self._scene = scene
         lines: list[Line] = []
         for y in range(len(self.rows)):
             if cursor and cursor[0] == y:
@@ -65,12 +68,10 @@ class Cells:
             mark = mark * spot.width if role.startswith("ramp") else mark
             if index == cursor:
                 line += [(" " * (spot.x - x), ""), (mark, f"{role} accent reverse" if focused else f"{role} reverse")]
-            elif role == line[-1][1] and "underline" not in role:
-                line[-1] = (line[-1][0] + " " * (spot.x - x) + mark, role)
             else:
-                line += [(" " * (spot.x - x), ""), (mark, role)]
+                line += [(" " * (spot.x - x), ""), (mark, role)] if spot.x > x else [(mark, role)]
             x = spot.x + len(mark)
-        return line
+        return merged(line)
 
     def _arrange(self, racks: Sequence[Sequence[str]], cell_width: int, width: int) -> list[list[Spot]]:
         step = self.nodes_per_cell

@@ -36,6 +36,14 @@ class Scene:
             for index, job in enumerate(jobs)
         }
 
+    def looks_like(self, other: Scene) -> bool:
+        """Whether a map of cells is sure to be the same. That of health seldom changes."""
+        return self is other or (self.metric == other.metric == "health" and self._health == other._health)
+
+    @cached_property
+    def _health(self) -> tuple[object, ...]:
+        return [node.condition for node in self.fleet.nodes.values()], self.marks, self.matching
+
     def is_shown(self, name: str) -> bool:
         return self.matching is None or name in self.matching
 

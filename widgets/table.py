@@ -13,7 +13,7 @@ from textual.message import Message
 
 from clusterconsole.widgets.canvas import WHEEL_LINES, Canvas, with_scrollbar
 from clusterconsole.widgets.glyphs import MARK
-from clusterconsole.widgets.ink import Line, Span, fit, restyled, spans, wrap
+from clusterconsole.widgets.ink import Line, Span, fit, merged, restyled, spans, wrap
 
 K = TypeVar("K", bound=Hashable)
 # Text, one span, or a list of spans.
@@ -82,6 +82,8 @@ class Table(Canvas, Generic[K], can_focus=True):
         self._cells: Callable[[K], Sequence[Cell]] = lambda key: ()
         self._index = 0
         self._first = 0
+        # By index, as they look without the cursor. They last while only the cursor moves.
+        self._rows_drawn: dict[int, Line] = {}
 
     @property
     def current(self) -> K | None:
@@ -104,8 +106,11 @@ class Table(Canvas, Generic[K], can_focus=True):
     def go_to(self, key: K) -> None:
         """Move the cursor without a message."""
         if key != self.current and key in self.keys:
-            self._index = self.keys.index(key)
-            self.redraw()
+            self._move_cursor(self.keys.index(key))
+
+    def redraw(self) -> None:
+        self._rows_drawn.clear()
+        super().redraw()
 
     def widths(self, width: int) -> list[int]:
         spare = width - GUTTER - sum(column.width + column.gap for column in self.columns) + self.columns[-1].gap
@@ -138,8 +143,7 @@ class Table(Canvas, Generic[K], can_focus=True):
 
     def action_move(self, rows: int) -> None:
         if (index := max(0, min(len(self.keys) - 1, self._index + rows))) != self._index:
-            self._index = index
-            self.redraw()
+            self._move_cursor(index)
             self.post_message(self.Moved(self, self.current))
 
     def action_page(self, pages: int) -> None:
@@ -169,11 +173,20 @@ class Table(Canvas, Generic[K], can_focus=True):
     def _page(self) -> int:
         return max(1, self.size.height - self._header)
 
+    def _move_cursor(self, index: int) -> None:
+        self._index = index
+        super().redraw()
+
     def _row(self, index: int, key: K, widths: list[int], width: int) -> Line:
         here = index == self._index
+        if not here and index in self._rows_drawn:
+            return self._rows_drawn[index]
         cursor = ("›", "accent bold" if self.has_focus else "dim") if here else " "
         line = [cursor, MARK if self.is_marked(key) else " ", *self._align(self._cells(key), widths)]
-        return restyled(fit(line, width), "cursor") if here and self.has_focus else line
+        row = fit(merged(line), width)
+        if not here:
+            self._rows_drawn[index] = row
+        return restyled(row, "cursor") if here and self.has_focus else row
 
     def _align(self, cells: Sequence[Cell], widths: list[int]) -> list[Span | str]:
         line: list[Span | str] = []

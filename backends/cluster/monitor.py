@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ OPEN_CHECK_INTERVAL_S = 5.0
 CHECKS_PER_S = 16
 # Listing the jobs asks every node.
 LISTINGS_PER_S = 128
+# In a fleet of more nodes than this, those out of view are sampled less often than once a second.
+SAMPLES_PER_S = 256
 LONGEST_SAMPLE_INTERVAL_S = 10
 # A chore rests this many times as long as it took, so that it slows down as the fleet grows.
 REST_FACTOR = 4
@@ -40,7 +43,8 @@ class Monitor:
 
     def __init__(self, cluster: Cluster) -> None:
         # In a fleet of more nodes than this, those out of view are sampled less often than once a second.
-        self.samples_per_s = 256
+        # Simulated nodes make their samples on this machine too.
+        SAMPLES_PER_S = 256 if cluster.simulated else 1024
         self.fleet = FleetState(
             {name: NodeState(name) for name in cluster.names},
             counts=Counter({Condition.CONNECTING: len(cluster.names)}),
@@ -58,6 +62,8 @@ class Monitor:
         self._jobs_by_node: dict[str, tuple[JobBrief, ...]] = {}
         self._troubles: dict[str, str] = {}
         self._unjudged = False
+        # From the history, by node and check id, until the node is next updated.
+        self._onsets: dict[str, Mapping[str, float]] = {}
 
     def start(self) -> None:
         """Raises `InputError` if the health profile cannot be read."""
@@ -71,6 +77,7 @@ class Monitor:
             self._repeat("read the exclusions", self.read_exclusions, RECORDS_INTERVAL_S),
             self._repeat("list the jobs", self.read_jobs, max(RECORDS_INTERVAL_S, len(self._watches) / LISTINGS_PER_S)),
             self._repeat("judge the nodes", self._judge, JUDGE_INTERVAL_S),
+            self._read_onsets(),
             self._tick(),
             *(watch.run() for watch in self._watches.values()),
         ]
@@ -106,7 +113,9 @@ class Monitor:
 
     async def read_jobs(self) -> None:
         jobs = tuple(
-            JobBrief(job.id, job.name, job.state, tuple(job.nodes), job.created_at, job.ended_at, job.cause)
+            JobBrief(
+                job.id, job.name, job.state, tuple(job.nodes), job.created_at, job.ended_at, job.cause, job.stalled
+            )
             for job in await self._cluster.jobs.summaries()
         )
         if jobs == self._jobs:
@@ -156,11 +165,12 @@ class Monitor:
             watch.check_soon()
         new = NodeState(node.name, health, error, advice, retry_at, exclusions, jobs)
         problems = [check.id for check in new.problems] + [""] * (new.health_condition in _UNSEEN)
-        return replace(new, since={problem: node.since.get(problem, now) for problem in problems}) if problems else new
+        since = self._onsets.pop(node.name, node.since) if new.status else node.since
+        return replace(new, since={problem: since.get(problem, now) for problem in problems}) if problems else new
 
     def _pace(self, node: NodeState) -> Pace:
         size, opened = len(self.fleet.nodes), node.name == self._open
-        slow_s = min(LONGEST_SAMPLE_INTERVAL_S, math.ceil(size / self.samples_per_s))
+        slow_s = min(LONGEST_SAMPLE_INTERVAL_S, math.ceil(size / SAMPLES_PER_S))
         return Pace(
             1.0 if opened or node.name in self._in_view else float(slow_s),
             OPEN_CHECK_INTERVAL_S if opened else max(CHECK_INTERVAL_S, size / CHECKS_PER_S),
@@ -169,6 +179,14 @@ class Monitor:
 
     def _note_checked(self) -> None:
         self._unjudged = True
+
+    async def _read_onsets(self) -> None:
+        """So that a problem's age does not start anew with each console. A history that fails is reported elsewhere."""
+        found: dict[str, dict[str, float]] = defaultdict(dict)
+        with contextlib.suppress(ClusterConsoleError):
+            for (name, check_id), at in (await self._cluster.triage.onsets()).items():
+                found[name][check_id] = at
+        self._onsets.update(found)
 
     async def _judge(self) -> None:
         if not self._unjudged:

@@ -27,6 +27,8 @@ SAMPLE_RETRY_S = 5.0
 SAMPLE_SLACK_S = 3.0
 # A flapping port asks for a check with every sample.
 LEAST_CHECK_GAP_S = 1.0
+# More than a driver keeps for itself.
+IN_USE_BYTES = 2**30
 
 
 class Pace(NamedTuple):
@@ -159,8 +161,9 @@ class NodeWatch:
 
 
 def _shape(sample: Sample) -> list[bool | None]:
-    """What a check should hear of at once: a device that came, went or was lost."""
-    return [gpu.lost for gpu in sample.gpus] + [port.active for port in sample.ib]
+    """What a check should hear of at once: a device that came, went or was lost, and work that began or ended."""
+    in_use = any((gpu.memory_used_bytes or 0) > IN_USE_BYTES for gpu in sample.gpus)
+    return [in_use, *[gpu.lost for gpu in sample.gpus], *[port.active for port in sample.ib]]
 
 
 async def _end(task: asyncio.Task[None] | None) -> None:

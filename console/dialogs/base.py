@@ -42,6 +42,10 @@ class Dialog(ModalScreen[T | None]):
         if self.is_active and self.app.screen is self:
             self.dismiss(value)
 
+    def interrupt(self) -> bool:
+        """End the work in progress for ctrl+c. False if there is none, and the console then quits."""
+        return False
+
     def action_cancel(self) -> None:
         self.answer(None)
 

@@ -63,7 +63,7 @@ class RunCommand(Dialog[None]):
         return cast("ConsoleApp", self.app)
 
     def compose_body(self) -> ComposeResult:
-        yield TextView(self._warnings, id="about")
+        yield TextView([*self._warnings, []] if self._warnings else [], id="about")
         yield field("Command", self._entry)
         yield self._progress
         yield self._output
@@ -102,10 +102,11 @@ class RunCommand(Dialog[None]):
         save = partial(save_text, self.app, "the output", "output.txt", output_text(self._groups))
         self.console_app.attempt("save the output", save, owner=self)
 
+    def interrupt(self) -> bool:
+        return bool(self._call and self._call.cancel())
+
     def action_cancel(self) -> None:
-        if self._call and not self._call.done():
-            self._call.cancel()
-        else:
+        if not self.interrupt():
             super().action_cancel()
 
     async def _run(self, command: str) -> None:
@@ -142,6 +143,7 @@ class RunCommand(Dialog[None]):
     def _count(self, state: tuple[str, str], results: Sequence[CommandResult]) -> None:
         failed, cut = sum(result.exit_code != 0 for result in results), sum(result.truncated for result in results)
         line = [state, (f" · {len(results):,} of {units.count(len(self._names), 'node')} finished", "dim")]
+        line += [(f" · {len(self._groups):,} different results", "warn")] * (len(self._groups) > 1 and bool(results))
         line += [(f" · {failed:,} failed", "fail")] * bool(failed)
         line += [(f" · output cut short on {cut:,}", "warn")] * bool(cut)
         self._progress.show([line])

@@ -109,7 +109,8 @@ class ConsoleScreen(Screen[None]):
         return bool(await self.ask(Confirm(heading, lines, verb, danger=danger)))
 
     def refresh_view(self) -> None:
-        if not self.is_mounted:
+        # A screen that is closing has lost its children.
+        if not (self.is_mounted and self.is_running and self.app.is_running and self.query_children(TopBar)):
             return
         app = self.console_app
         notes = [app.deep.brief(), [(f"{len(app.marks):,} marked", "accent")] if app.marks else []]

@@ -18,7 +18,7 @@ from clusterconsole.console.screens.marking import MarkingScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.evidence import next_step
-from clusterconsole.widgets.fleet_summary import summary_line
+from clusterconsole.widgets.fleet_summary import summary_line, trouble_lines
 from clusterconsole.widgets.fleet_tables import IssueTable, JobTable, NodeTable
 from clusterconsole.widgets.ink import Line, joined
 from clusterconsole.widgets.map_pane import MapPane
@@ -54,7 +54,16 @@ class FleetScreen(MarkingScreen):
         Binding("left_square_bracket", "step(-1)", "Previous node", show=False, id="nodes.previous"),
     ]
     KEY_ORDER = (
-        *("nodes.open", "fleet.filter", "marks.toggle", "nodes.exclude", "fleet.metric", "nodes.run", "nodes.launch"),
+        *(
+            "nodes.open",
+            "app.next_pane",
+            "fleet.filter",
+            "marks.toggle",
+            "nodes.exclude",
+            "fleet.metric",
+            "nodes.run",
+            "nodes.launch",
+        ),
         *("fleet.sort", "nodes.shell"),
     )
 
@@ -126,7 +135,7 @@ class FleetScreen(MarkingScreen):
         held = self._touched and self.focused is self.table
         self.listing.update(fleet, held_at=self.table.current if held else None)
         scene = Scene(fleet, self.map_pane.metric, frozenset(self.marks), self.listing.matching)
-        self.query_one("#summary", TextView).show([summary_line(fleet, width - 2)])
+        self.query_one("#summary", TextView).show([summary_line(fleet, width - 2), *trouble_lines(fleet)])
         map_lines = height - 4 if self.maximized is self.map_pane else int(height * MAP_SHARE)
         self.map_pane.show(scene, width - PANE_EDGES, map_lines)
         self.table.show_nodes(self.listing.names, scene, width - PANE_EDGES, self.listing.order)

@@ -48,7 +48,7 @@ class HealthScreen(MarkingScreen):
     ]
     KEY_ORDER = (
         *("nodes.open", "nodes.exclude", "nodes.recheck", "nodes.deep", "health.fold", "nodes.export"),
-        *("fleet.filter", "health.profile"),
+        *("app.next_pane", "fleet.filter", "health.profile"),
     )
 
     def __init__(self) -> None:

@@ -47,7 +47,15 @@ class NodeScreen(NodeActionsScreen):
         Binding("y", "copy", "copy report", id="nodes.copy", tooltip="Copy a report for a support ticket"),
     ]
     KEY_ORDER = (
-        *("app.escape", "nodes.next", "nodes.exclude", "node.exclude_gpu", "nodes.include", "nodes.recheck"),
+        *(
+            "app.escape",
+            "app.next_pane",
+            "nodes.next",
+            "nodes.exclude",
+            "node.exclude_gpu",
+            "nodes.include",
+            "nodes.recheck",
+        ),
         *("nodes.shell", "nodes.logs", "nodes.copy"),
     )
 
@@ -135,9 +143,8 @@ class NodeScreen(NodeActionsScreen):
 
     def action_include(self) -> None:
         """On an excluded GPU, only that one."""
-        on_gpu = self._gpu is not None and self.focused is self.gpus
-        entry = self.node.gpu_exclusion(self._gpu or 0) if on_gpu else None
-        gpus = [entry.gpu_index] if entry and entry.gpu_index is not None else []
+        gpu = self._gpu if self.focused is self.gpus else None
+        gpus = [gpu] if gpu is not None and self.node.gpu_exclusion(gpu) else []
         self.act("include", lambda nodes: self.include(nodes, gpus))
 
     def action_copy(self) -> None:

@@ -36,17 +36,18 @@ class NodeActionsScreen(ConsoleScreen):
 
     CHANGES = frozenset({"exclude", "exclude_gpu", "include", "deep", "shell", "run", "send", "launch"})
     BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("tab", "app.focus_next", "pane", id="app.next_pane", tooltip="Next pane"),
         Binding("x", "exclude", "exclude", id="nodes.exclude", tooltip="Exclude from launches, with a reason"),
-        Binding("u", "include", "include", id="nodes.include", tooltip="Lift the exclusion"),
+        Binding("u", "include", "include", id="nodes.include", tooltip="Include again: lift the exclusion"),
         Binding("exclamation_mark", "run", "run", id="nodes.run", tooltip="Run a shell command"),
         Binding("L", "launch", "launch", id="nodes.launch", tooltip="Launch a job, on the marked nodes if any"),
-        Binding("r", "recheck", "recheck", id="nodes.recheck", tooltip="Check again now, or reconnect"),
-        Binding("s", "shell", "shell", id="nodes.shell", tooltip="Open a shell on the node"),
-        Binding("l", "logs", "logs", id="nodes.logs", tooltip="The log of the job there, or follow a file"),
-        Binding("D", "deep", "deep checks", id="nodes.deep", tooltip="Start deep checks, or stop them"),
+        Binding("r", "recheck", "recheck", id="nodes.recheck", tooltip="Recheck now, or reconnect"),
+        Binding("s", "shell", "shell", id="nodes.shell", tooltip="Shell on the node"),
+        Binding("l", "logs", "logs", id="nodes.logs", tooltip="Logs of the job there, or follow a file"),
+        Binding("D", "deep", "deep checks", id="nodes.deep", tooltip="Deep checks: start or stop them"),
         Binding("C", "send", "Copy a file or a folder to the nodes", show=False, id="nodes.send"),
         Binding("y", "copy", "Copy the names as a node set", show=False, id="nodes.copy"),
-        Binding("ctrl+s", "export", "export", id="nodes.export", tooltip="Save a health report as Markdown"),
+        Binding("ctrl+s", "export", "export", id="nodes.export", tooltip="Export a health report as Markdown"),
     ]
 
     def targets(self) -> Sequence[str]:
@@ -133,7 +134,9 @@ class NodeActionsScreen(ConsoleScreen):
             )
 
     async def include(self, nodes: Sequence[NodeState], gpus: Collection[int] = ()) -> None:
-        entries = [entry for node in nodes for entry in node.exclusions if not gpus or entry.gpu_index in gpus]
+        entries = [
+            entry for node in nodes for entry in node.exclusions if not gpus or entry in map(node.gpu_exclusion, gpus)
+        ]
         if not entries:
             self.notify(f"Nothing is excluded on {named(_names(nodes))}.")
             return

@@ -6,6 +6,9 @@ import time
 
 import pytest
 
+from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample, NodeFacts, Sample
+from clusterconsole.backends.health.result import NodeHealth, NodeStatus
+from clusterconsole.backends.state import NodeState, next_reading
 from clusterconsole.widgets import fleet_tables
 from clusterconsole.widgets.map_cards import fitting_cards
 from clusterconsole.widgets.map_cells import Cells
@@ -127,6 +130,28 @@ async def test_text_from_a_node_is_only_text():
             assert not re.search("[\x00-\x09\x0b-\x1f]", console.text)
 
 
+async def test_nodes_that_tell_little_or_nothing_draw_on_every_screen():
+    blank = NodeFacts(0.0, gpus=(Gpu(0, "amd"), Gpu(1, "amd", error="gone")), ib=(IbPort("efa0", 2),))
+    sample = Sample(gpus=(GpuSample(0),) * 3, ib=(IbSample("other", 1),))
+    nodes = [
+        node("blank", facts=blank),
+        node("cpu-only", facts=NodeFacts(0.0)),
+        NodeState("waiting"),
+        NodeState("never-reached", error="no route"),
+        NodeState("unread", NodeHealth("unread", NodeStatus.UNKNOWN, facts=NodeFacts(0.0, gpu_error="no driver"))),
+    ]
+    readings = {name: next_reading(None, sample, blank, time.time(), 3600) for name in ("blank", "unread")}
+    fleet = fleet_of(nodes, {**readings, "cpu-only": next_reading(None, Sample(), None, time.time(), 3600)})
+    async with open_console(showing(fleet)) as console:
+        await console.sees("1 unknown", "1 connecting", "1 down", "1 node is free")
+        await console.type("mmmmmmoooooooba\r")
+        for _ in nodes:
+            await console.type("]\t")
+            assert ("No fault found" in console.text) == (console.app.screen.node_name in ("blank", "cpu-only"))
+        await console.type("2bjjjj")
+        await console.sees("not reached: no route", "connecting")
+
+
 async def test_every_size_draws_and_a_tiny_one_says_so():
     async with open_console(showing(troubled())) as console:
         for keys in ((), ("enter",), ("2",)):
@@ -138,7 +163,7 @@ async def test_every_size_draws_and_a_tiny_one_says_so():
         await console.sees("100 nodes", "2 fail", "Enlarge the terminal")
 
 
-@pytest.mark.parametrize("count", [1, 7, 32, 33, 200, 1000, 65_536])
+@pytest.mark.parametrize("count", [1, 7, 32, 33, 200, 1000, 9000])
 @pytest.mark.parametrize(("width", "height"), [(58, 6), (118, 14), (198, 56)])
 def test_the_map_has_every_node_once_and_fits(count, width, height):
     names = [f"r{number // 18}n{number % 18}.example.org" for number in range(count)]

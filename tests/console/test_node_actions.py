@@ -70,8 +70,19 @@ async def test_one_gpu_is_excluded_by_its_uuid_and_owners_of_processes_show(demo
         await console.sees("GPU 5 of gpu03 is excluded")
         (entry,) = await exclusions(console)
         assert entry.gpu_uuid == console.app.fleet.nodes["gpu03"].facts.gpus[5].uuid
+        await console.press("u", "y")
+        await console.told("Included GPU 5 of gpu03")
         await console.press("]", "]")
         await console.sees("Fleet › gpu01", "ada", "python pretrain.py")
+
+
+async def test_a_problems_age_outlasts_the_console(demo):
+    demo.plant("gpu02", Fault.IB_DOWN, 4)
+    async with demo.cluster() as cluster:
+        await cluster.health.survey(demo.names)
+    first_seen_by = time.time()
+    async with connected(demo) as console:
+        await console.until(lambda: console.app.fleet.nodes["gpu02"].since["hw_ib"] <= first_seen_by)
 
 
 async def test_health_folds_equal_nodes_and_excludes_and_exports_a_row(demo):
@@ -128,7 +139,7 @@ async def test_a_node_that_goes_down_comes_back_and_a_damaged_file_is_a_message(
         await console.until(lambda: (reading := console.app.fleet.live("gpu04")) and reading.at > began)
 
         (state_dir() / "exclusions.yaml").write_text("[")
-        await console.told("Cannot read the exclusions")
+        await console.sees("▲ Cannot read the exclusions")
         await console.press("x", "a", "enter")
         await console.told("Could not exclude")
         assert (state_dir() / "exclusions.yaml").read_text() == "["

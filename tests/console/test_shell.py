@@ -12,6 +12,7 @@ from clusterconsole.console.appearance import Appearance
 from clusterconsole.themes.palettes import PALETTES
 from tests.support.console import open_console
 from tests.support.fleets import fleet_of, healthy, showing
+from tests.support.waiting import eventually
 
 
 def small():
@@ -57,8 +58,16 @@ async def test_read_only_removes_every_action_that_changes_something():
             assert console.app.screen is screen and not console.app._notifications
             assert "read-only" in console.text and "exclude" not in console.text
         await console.press("?")
-        await console.sees("Check again now")
-        assert not any(words in console.text for words in ("Exclude from", "shell", "deep checks"))
+        await console.sees("Recheck now")
+        assert not any(words in console.text for words in ("Exclude from", "Shell", "Deep checks"))
+
+
+async def test_keys_that_arrive_in_one_burst_act_in_order():
+    async with open_console(small()) as console:
+        await console.type("jj\rxquite loosx\x7fe\t\t3d\r")
+        await console.told("Excluded g3")
+        (entry,) = await console.call(lambda cluster: cluster.triage.exclusions())
+        assert (entry.reason, round((entry.expires_at - entry.at) / 86400)) == ("quite loose", 3)
 
 
 async def test_q_goes_back_and_then_quits():
@@ -81,6 +90,18 @@ async def test_a_failure_in_the_backend_is_a_message():
         await console.sees("Could not recheck", "ZeroDivisionError: [/oops]")
         await console.press("enter")
         await console.sees("Fleet › g1")
+
+
+async def test_a_crash_shows_its_cause_and_no_variable(capsys):
+    def crash(token):
+        raise ZeroDivisionError("a bug")
+
+    with pytest.raises(ZeroDivisionError):
+        async with open_console(small()) as console:
+            console.app.call_later(crash, "hf_secret".upper())
+            await eventually(lambda: console.app.return_code)
+    report = "".join(capsys.readouterr())
+    assert "ZeroDivisionError: a bug" in report and "HF_SECRET" not in report
 
 
 async def test_a_cluster_that_cannot_open_ends_the_console_with_its_error():

@@ -32,7 +32,7 @@ async def test_host_keys_and_a_passphrase_are_asked_in_dialogs_and_again_on_requ
         assert len(lab.known_hosts.read_text().splitlines()) == 2
 
 
-async def test_a_command_runs_on_the_marked_nodes_only_and_escape_ends_it(make_lab, tmp_path):
+async def test_a_command_runs_on_the_marked_nodes_only_and_ctrl_c_ends_only_it(make_lab, tmp_path):
     lab = make_lab(4)
 
     def contents(file):
@@ -42,10 +42,8 @@ async def test_a_command_runs_on_the_marked_nodes_only_and_escape_ends_it(make_l
         (lab.home(name) / "version").write_text("same\n" + ("[/old]\n" if name == "node0003" else "new\n"))
     async with open_console(NodeOptions(hostfile=str(lab.hostfile), ssh_config=str(lab.ssh_config)).cluster) as console:
         await console.until(lambda: not console.app.fleet.counts["connecting"])
-        await console.press("/", *"!0004", "enter", "a", "escape", "!")
+        await console.type("/!0004\ra!cat ~/version; echo >> ~/ran\r\r")
         await console.sees("Run on 3 nodes: node[0001-0003]")
-        await console.paste("cat ~/version; echo >> ~/ran")
-        await console.press("enter", "enter")
         await console.sees("Done · 3 of 3", "2 nodes: node[0001-0002]  exit 0", "-new", "+[/old]")
         assert console.text.count("same") == 2
         assert contents("ran") == ["\n", "\n", "\n", None]
@@ -54,7 +52,7 @@ async def test_a_command_runs_on_the_marked_nodes_only_and_escape_ends_it(make_l
         await console.paste("echo so far; echo $$ > ~/pid; exec sleep 600")
         await console.press("enter")
         await console.until(lambda: all(contents("pid")[:3]))
-        await console.press("escape")
+        await console.press("ctrl+c")
         await console.sees("Interrupted · 3 of 3")
         await console.until(lambda: not any(is_alive(int(pid)) for pid in contents("pid")[:3]), "the commands to end")
 

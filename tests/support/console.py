@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from textual import events
+from textual._xterm_parser import XTermParser
 
 from clusterconsole.console.app import make_app
 from tests.support.waiting import eventually
@@ -23,15 +24,27 @@ class Console:
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
+        await self._keys_handled()
 
     async def type(self, text):
-        await self.pilot.press(*text)
+        """All at once, as a slow link delivers it: "\r" is enter, and "\t" is tab."""
+        await self.pilot.pause()
+        for event in XTermParser().feed(text):
+            self.app.post_message(event)
+        await self.pilot.pause()
+        await self._keys_handled()
+
+    async def _keys_handled(self):
+        if self.app.typeahead.busy:
+            await self.until(lambda: not self.app.typeahead.busy or self.app.return_code is not None, "the keys")
+            await self.pilot.pause()
 
     async def paste(self, text):
         """Much quicker than typing."""
         await self.pilot.pause()
         self.app.post_message(events.Paste(text))
         await self.pilot.pause()
+        await self._keys_handled()
 
     async def click(self, text, *, times=1, inside=None):
         """On the first place that shows `text`, or the first from the top of the widget `inside`."""
