@@ -99,6 +99,7 @@ ROW = " 1024 256 float sum -1 10.0 1.00 2.00 0 10.0 1.00 2.00 0\n"
         ("cpu_stream", Outcome(0, "Copy: 9.0\nFailed Validation"), "fail", "wrong values"),
         ("ib_bw_gdr", Outcome(1, "ib_write_bw: unrecognized option '--use_cuda=0'"), "skipped", "GPU memory"),
         ("ib_bw_gdr", Outcome(1, "Couldn't allocate MR"), "unknown", "allocate MR"),
+        ("ib_bw_non_gdr", Outcome(1, " Unable to find the Infiniband/RoCE device"), "unknown", "Unable to find"),
         ("ib_bw_gdr", Outcome(1, "Completion with error at client"), "fail", "on mlx5_0:1"),
     ],
 )

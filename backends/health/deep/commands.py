@@ -30,7 +30,7 @@ _SETUP_TROUBLE = re.compile(
     "error while loading shared libraries|cannot run |unrecognized option|Invalid Command|Unsupported memory type"
     "|out of memory|OUT_OF_MEMORY|driver version is insufficient|no kernel image|Couldn't listen to port"
     "|Address already in use|Permission denied|Resource temporarily unavailable|Couldn't allocate MR"
-    "|orte_init|MPI_Init|No module named",
+    "|orte_init|MPI_Init|No module named|Unable to find the Infiniband",
     re.IGNORECASE,
 )
 _COMPLAINT = re.compile("error|fail|unable|couldn't|cannot|unrecognized|unsupported|invalid|no .* found", re.IGNORECASE)

@@ -95,7 +95,7 @@ class Recipe:
         if lacks_gpu_memory:
             summary = "ib_write_bw was built without support for GPU memory"
             return NotMeasured(CheckStatus.SKIPPED, summary, _HOW_TO_GET["ib_write_bw"], missing=True)
-        advice = "That points to the program's set-up (libraries, memlock, nvidia_peermem), not to the hardware."
+        advice = "Look at the set-up, not the hardware: libraries, memlock, nvidia_peermem, /dev/infiniband."
         return NotMeasured(CheckStatus.UNKNOWN, f"the benchmark {outcome.complaint(self.deadline_s)}", advice)
 
 
