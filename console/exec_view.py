@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
+import signal
 import time
 from collections import defaultdict
 
@@ -57,7 +58,8 @@ class ExecView:
             self._printer.writer.write(1, json.dumps({"nodes": list(map(_json, results))}, indent=2).encode() + b"\n")
         elif self._layout is not Layout.LINES:
             self._print_groups([group for group in fold_results(results) if group.text or not group.error])
-        self._print_failures(results)
+        if self._interrupts.exit_code != 128 + signal.SIGPIPE:
+            self._print_failures(results)
         await self._printer.finish()
         codes = (1 if result.exit_code is None else result.exit_code for result in results)
         return self._interrupts.exit_code or min(255, max(codes))

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from clusterconsole.backends.errors import InputError
-from clusterconsole.backends.transport import slurm
 from clusterconsole.backends.transport.command import CommandResult, OnOutput, RemoteCommand
 from clusterconsole.backends.transport.target import NodeError
 
@@ -133,9 +132,6 @@ class Shell:
     def login_argv(self, name: str) -> list[str]:
         """The program that gives the user a shell on the node."""
         return self._pool.connector.login_argv(self._pool.targets[name])
-
-    async def drain_reasons(self) -> Mapping[str, slurm.Drain]:
-        return await slurm.drain_reasons()
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:

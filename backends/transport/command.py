@@ -76,12 +76,13 @@ class RemoteCommand:
 
     async def run(self, command: str, timeout_s: float | None) -> None:
         """A time-out or a cancellation ends the command on the node."""
-        self._outcome = None, "interrupted while connecting", None
+        self._outcome = None, "interrupted before the command started", None
         try:
             pipe = await self._connector.start(self._target, TRACE + command)
         except NodeDown as down:
             self._outcome = None, down.reason, down.advice
             return
+        pipe.write(b"go\n")
         pipe.write_eof()
         reading = asyncio.create_task(self._read(pipe))
         try:

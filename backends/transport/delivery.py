@@ -27,7 +27,8 @@ fail() {{ printf '%s\n' "$*" >&2; exit 1; }}
 command -v tar >/dev/null || fail "tar is not installed"
 case $dest in /*) ;; *) dest=$HOME/$dest ;; esac
 [ -d "$dest" ] && rename=
-if [ -n "$rename" ]; then into=${{dest%/*}}/; else into=$dest/; fi
+[ -e "$dest" ] && [ ! -d "$dest" ] && [ ! -f "$dest" ] && fail "$dest is neither a file nor a folder"
+if [ -n "$rename" ]; then into=${{dest%/*}}/; else into=${{dest%/}}/; fi
 echo {_READY}
 read -r go || exit 1
 mkdir -p -- "$into" || exit 1
@@ -39,7 +40,7 @@ merge() (
   if [ -n "$1" ]; then
     mv -- "$1" "$near/{FILES}" || exit 1
   else
-    tar -x -p -o -f - -C "$near" && [ -e "$near/{END_MARK}" ] || fail "the transfer was cut short"
+    (cd "$near" && tar -x -p -o -f -) && [ -e "$near/{END_MARK}" ] || fail "the transfer was cut short"
     if [ -n "$rename" ] && [ "$rename" != "${{dest##*/}}" ]; then
       mv -- "$near/{FILES}/$rename" "$near/{FILES}/${{dest##*/}}" || exit 1
     fi
@@ -132,7 +133,7 @@ def _script(archive: Archive, destination: str) -> str:
     rename = archive.names[0] if len(archive.names) == 1 and not destination.endswith("/") else ""
     lines = [f"dest={shlex.quote(destination)} rename={shlex.quote(rename)}", _SCRIPT]
     for path, mode in archive.late_modes:
-        inside = shlex.quote(path[len(rename) :] if rename else "")
-        lines.append(f'if [ -n "$rename" ]; then path=$dest{inside}; else path=$into{shlex.quote(path)}; fi')
+        renamed, kept = f'"$dest"{shlex.quote(path[len(rename) :])}', f'"$into"{shlex.quote(path)}'
+        lines.append(f'if [ -n "$rename" ]; then path={renamed}; else path={kept}; fi')
         lines.append(f'chmod {mode:o} "$path" || exit 1')
     return "\n".join(lines)

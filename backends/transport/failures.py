@@ -83,6 +83,10 @@ def changed_host_key(file: str) -> Failure:
     return Failure(Step.HOST_KEY, f"the host key has changed, and differs from the one in {file}", advice)
 
 
+def suspect_host_key(host: str, what: str) -> str:
+    return f"The host key of {host} {what}. Going on, since StrictHostKeyChecking is off."
+
+
 def revoked_host_key() -> Failure:
     return Failure(Step.HOST_KEY, "the host key is revoked", "Ask the node's administrator for its new key.")
 

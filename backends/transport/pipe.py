@@ -78,6 +78,11 @@ class CommandPipe(abc.ABC):
             pieces.append(output)
         return b"".join(stdout for stdout, _ in pieces), b"".join(stderr for _, stderr in pieces)
 
+    def forget_stderr(self) -> None:
+        stdout, _ = self._take_unread()
+        self._stderr = b""
+        self._received(stdout, is_stderr=False)
+
     async def abort(self) -> None:
         """As `close`, for a command that will not end by itself."""
         await self.close()

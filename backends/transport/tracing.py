@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
-# It goes before the command, and bash, zsh, fish and tcsh read it alike. If we are gone by then, nothing runs.
+# It goes before the command, and bash, zsh, fish and tcsh read it alike. It waits for a line on stdin, so that nothing
+# runs if we have given up on the node by then.
 TRACE = (
     "sh -c '{ read -r b </proc/sys/kernel/random/boot_id; read -r s </proc/$PPID/stat; } 2>/dev/null; "
-    """echo "clusterconsole-trace $b $s"' || exit; """
+    """echo "clusterconsole-trace $b $s" && read -r go' || exit; """
 )
 
 _MARK = b"clusterconsole-trace "

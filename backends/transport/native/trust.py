@@ -61,10 +61,9 @@ class Trust:
             return [], [], []
         authorities = _readable(self._authorities)
         allowed = self._config.names("casignaturealgorithms")
-        if allowed and any(name.decode() not in allowed for key in authorities for name in key.sig_algorithms[:1]):
-            raise failures.NeedsSystemSsh("CASignatureAlgorithms")
-        if any(key.algorithm == b"ssh-rsa" for key in authorities):
-            raise failures.NeedsSystemSsh("a host certificate from an RSA authority, which may be signed with SHA-1")
+        # asyncssh takes any signature of an authority. By default ssh refuses one of RSA's three.
+        if allowed and any(key.get_algorithm() not in allowed for key in authorities):
+            raise failures.NeedsSystemSsh("CASignatureAlgorithms, for a host certificate")
         return [], authorities, _readable(self._revoked)
 
     def algorithms(self) -> list[str]:
@@ -116,7 +115,7 @@ class Trust:
     def _suspect(self, what: str) -> None:
         if not self.is_suspect:
             self.is_suspect = True
-            self._prompts.warn(f"The host key of {self._name} {what}. Going on, since StrictHostKeyChecking is off.")
+            self._prompts.warn(failures.suspect_host_key(self._name, what))
             raise Reconnect
 
     def _judge_unknown(self, key: asyncssh.SSHKey) -> None:

@@ -60,6 +60,11 @@ class SystemClient:
                 if not pipe.has_printed and (asking.failure or pipe.exit_code == SSH_FAILED):
                     raise asking.failure or explain(pipe.stderr, config)
                 logged_in = True
+                if "HOST IDENTIFICATION HAS CHANGED" in pipe.stderr:
+                    self._prompts.warn(failures.suspect_host_key(config.known_name, "has changed"))
+                if pipe.has_printed:
+                    # The banner and ssh's own remarks are not the command's output.
+                    pipe.forget_stderr()
                 return pipe
             finally:
                 starting.cancel()
@@ -75,8 +80,8 @@ def _arguments(config: SshConfig) -> list[str]:
     if not config.number("serveraliveinterval", 0):
         first.append("-oServerAliveInterval=30")
     flags = config.flags
-    if config.get("loglevel") in ("QUIET", "SILENT", "FATAL"):
+    if config.get("loglevel") in ("QUIET", "SILENT", "FATAL", "ERROR"):
         # A quieter ssh would not say why it failed.
         flags = tuple(flag for flag in flags if flag[0] != "-q")
-        first.append("-oLogLevel=ERROR")
+        first.append("-oLogLevel=INFO")
     return [*first, *words(flags), "-T", "-x"]

@@ -1,0 +1,135 @@
+import asyncio
+import json
+import os
+import stat
+
+import pytest
+
+from tests.support.isolation import small_disk
+from tests.support.waiting import eventually
+from tests.transport.support import cluster_of
+
+
+@pytest.fixture
+def tree(tmp_path):
+    top = tmp_path / "src"
+    (top / "pkg/.deep").mkdir(parents=True)
+    (top / "empty").mkdir(mode=0o750)
+    for name, mode in (("run.sh", 0o755), ("pkg/.deep/key", 0o600), ("-n $(x) *\n{}", 0o664), ("x" * 200, 0o444)):
+        (top / name).write_text(name)
+        (top / name).chmod(mode)
+        os.utime(top / name, (1e9, 1e9))
+    (top / os.fsdecode(b"\xff")).write_bytes(os.urandom(700_001))
+    (top / "link").symlink_to("pkg")
+    (top / "dangling").symlink_to("/nowhere")
+    return top
+
+
+def snapshot(top):
+    def describe(path):
+        status = path.lstat()
+        if stat.S_ISREG(status.st_mode):
+            return status.st_mode, int(status.st_mtime), path.read_bytes()
+        return os.readlink(path) if path.is_symlink() else status.st_mode
+
+    return {path.relative_to(top): describe(path) for path in top.rglob("*")}
+
+
+async def copy(lab, sources, destination, hosts=None, **options):
+    async with cluster_of(hosts or lab.hosts, lab.ssh_config, transport=options.pop("transport", "auto")) as cluster:
+        errors = await cluster.shell.copy(list(map(str, sources)), str(destination), cluster.names, **options)
+    return {name: error.reason for name, error in errors.items() if error}
+
+
+@pytest.mark.parametrize("transport", ["asyncssh", "ssh"])
+async def test_a_tree_arrives_with_its_modes_times_and_links(lab, tree, transport):
+    (tree / "empty").chmod(0o555)
+    seen = []
+    assert await copy(lab, [tree], f"~/{transport}/new", transport=transport, on_progress=seen.append) == {}
+    # Now that it is a folder, the tree goes into it.
+    assert await copy(lab, [tree], f"{transport}", transport=transport) == {}
+    for host in lab.hosts:
+        assert sorted(os.listdir(lab.home(host) / transport)) == ["new", "src"]
+        assert snapshot(lab.home(host) / transport / "new") == snapshot(tree)
+        assert snapshot(lab.home(host) / transport / "src") == snapshot(tree)
+    assert seen[0].sent_bytes < seen[-1].sent_bytes == seen[-1].total_bytes
+
+
+async def test_nodes_that_share_a_file_system_make_one_copy(lab, tree, tmp_path):
+    assert await copy(lab, [tree], tmp_path / "shared/src", fanout=1) == {}
+    assert await copy(lab, [tree], f"{tmp_path}/at-once/") == {}
+    assert snapshot(tmp_path / "shared/src") == snapshot(tmp_path / "at-once/src") == snapshot(tree)
+
+    (tmp_path / "shared/src/pkg/theirs").write_text("kept")
+    (tree / "pkg/.deep/key").write_text("newer")
+    with open(tmp_path / "shared/src/pkg/.deep/key") as in_use:
+        assert await copy(lab, [tree], tmp_path / "shared") == {}
+        assert in_use.read() == "pkg/.deep/key"
+    (tmp_path / "shared/src/pkg/theirs").unlink()
+    assert snapshot(tmp_path / "shared/src") == snapshot(tree)
+
+
+async def test_a_tree_can_be_copied_onto_itself(lab, tree):
+    before = snapshot(tree)
+    assert await copy(lab, [tree], tree.parent, fanout=1) == {}
+    assert snapshot(tree) == before
+
+
+async def test_a_file_and_a_folder_never_replace_each_other(lab, tree, tmp_path):
+    (tmp_path / "out/run.sh").mkdir(parents=True)
+    (tmp_path / "out/pkg").write_text("mine")
+    os.mkfifo(tmp_path / "out/pipe")
+    before = snapshot(tmp_path / "out")
+    assert "run.sh" in (await copy(lab, [tree / "run.sh"], tmp_path / "out", ["node0001"]))["node0001"]
+    assert "is not a folder" in (await copy(lab, [tree / "pkg"], tmp_path / "out", ["node0001"]))["node0001"]
+    assert "neither" in (await copy(lab, [tree / "run.sh"], tmp_path / "out/pipe", ["node0001"]))["node0001"]
+    assert snapshot(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("mishap", ["cancelled", "source changes"])
+@pytest.mark.parametrize("transport", ["asyncssh", "ssh"])
+async def test_a_transfer_that_is_cut_short_leaves_the_old_file(lab, tmp_path, mishap, transport):
+    source, out = tmp_path / "weights", tmp_path / "out"
+    source.write_bytes(bytes(20_000_000))
+    out.mkdir()
+    (out / "weights").write_text("old")
+
+    def interfere(progress):
+        if 10_000_000 < progress.sent_bytes < 10_300_000:
+            copying.cancel() if mishap == "cancelled" else os.truncate(source, 15_000_000)
+
+    copying = asyncio.create_task(copy(lab, [source], out, ["node0001"], on_progress=interfere, transport=transport))
+    await asyncio.wait([copying])
+    assert copying.cancelled() or copying.result() == {"node0001": f"{source} changed while it was being copied"}
+    await eventually(lambda: os.listdir(out) == ["weights"], "the clean-up")
+    assert (out / "weights").read_text() == "old"
+
+
+@pytest.mark.slow
+async def test_a_full_disk_is_named_and_left_as_it_was(lab, tree, tmp_path):
+    with small_disk(tmp_path / "disk", "256k") as disk:
+        assert "tar: " in (await copy(lab, [tree], disk, ["node0001"]))["node0001"]
+        assert os.listdir(disk) == []
+
+
+def test_the_command_reports_each_node(cli, lab, tree, tmp_path):
+    os.mkfifo(tree / "pipe")
+    (tmp_path / "hosts").write_text("node0001\nnobody@node0002\n")
+    result = cli("copy", "--json", "-F", lab.ssh_config, "src", "src/run.sh", "two")
+    assert result.returncode == 1
+    assert [(node["copied"], node["error"]) for node in json.loads(result.stdout)["nodes"]] == [
+        (True, None),
+        (False, "login refused for nobody"),
+    ]
+    assert "src/pipe" in result.stderr
+    assert sorted(os.listdir(lab.home("node0001") / "two")) == ["run.sh", "src"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(("missing", "x"), "missing: cannot read"), (("src", "./src/", "x"), "two sources"), (("src", ""), "is empty")],
+)
+def test_bad_input_is_refused_before_anything_is_sent(cli, tree, arguments, message):
+    result = cli("copy", "-w", "localhost", *arguments)
+    assert result.returncode == 2
+    assert message in result.stderr
