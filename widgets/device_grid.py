@@ -121,9 +121,12 @@ class DeviceGrid(Table[str]):
         if node.role is Role.USED:
             remark = (f" {len(self.chosen(key)) * len(self.rows[key]):,}", "")
         else:
-            remark = (f" {node.role}", "warn" if node.role is Role.SKIPPED else "dim")
+            remark = (
+                f" {node.role}{f': {node.reason}' if node.reason else ''}",
+                "warn" if node.role is Role.SKIPPED else "dim",
+            )
         if not marks:
-            return [label, (f"{remark[0]}{f': {node.reason}' if node.reason else ''}", remark[1])]
+            return [label, remark]
         at = self.slot if key == self.current and self.has_focus else None
         cells: list[Cell] = [
             [
@@ -141,7 +144,6 @@ class DevicesPane(Pane):
         self.grid = DeviceGrid()
         self._detail = TextView(wraps=False, classes="detail")
         super().__init__("Devices", self.grid, self._detail, id="devices")
-        self.note = LEGEND
         self._preview: Preview | None = None
         self._node: str | None = None
 
@@ -165,7 +167,14 @@ class DevicesPane(Pane):
 
     def on_table_moved(self) -> None:
         node = self._preview.nodes[self.node] if self._preview and self.node else None
-        self._detail.show([_device_line(node, self.grid.slot), _mask_line(node)] if node else [])
+        lines = [_device_line(node, self.grid.slot), _mask_line(node)] if node else []
+        # As a tab, the pane has no room for the legend beside its name.
+        compact = self.screen.has_class("-compact")
+        self.annotate([] if compact else LEGEND)
+        self._detail.show([*lines, LEGEND] if compact else lines)
+
+    def on_resize(self) -> None:
+        self.on_table_moved()
 
 
 def _mask_line(node: NodePreview) -> Line:

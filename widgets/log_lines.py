@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -119,6 +120,7 @@ class LogLines(Canvas, can_focus=True):
         """Within a row that is taller than the window, it moves by screen lines."""
         last = len(self.view) - 1
         if last < 0:
+            self.following = rows > 0
             return
         beyond = len(self._screen_lines(self.cursor, self._room(self.size.width))) - self.size.height + 1
         inside = self.cursor == self._top and beyond > 0 and abs(rows) <= self.size.height
@@ -227,8 +229,8 @@ class LogLines(Canvas, can_focus=True):
 
     def _unfinished(self, width: int) -> list[Line]:
         found = [entry for entry in self.view.store.unfinished() if self.view.takes(entry[0])]
-        found.sort(key=lambda entry: (entry[0].rank or 0, entry[0].label))
-        shown = found if len(found) <= MAX_UNFINISHED_ROWS else found[: MAX_UNFINISHED_ROWS - 1]
+        room = MAX_UNFINISHED_ROWS - (len(found) > MAX_UNFINISHED_ROWS)
+        shown = heapq.nsmallest(room, found, key=lambda entry: (entry[0].rank or 0, entry[0].node))
         lines: list[Line] = [
             [("…", "accent"), *self._margin(source, at, 1), *window(log_spans(text[:MAX_SHOWN_BYTES]), 0, width)]
             for source, at, text in shown

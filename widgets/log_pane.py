@@ -71,6 +71,11 @@ class LogPane(Pane):
         return [showing for showing in Showing if self.ranks or showing is not Showing.RANK]
 
     @property
+    def gives_way(self) -> bool:
+        """Whether the view is one that nobody asked for, and that a flood may replace."""
+        return self.showing is Showing.FOLDED and not self._chosen
+
+    @property
     def text(self) -> str:
         return "\n".join(column.text for column in self.columns)
 
@@ -110,7 +115,7 @@ class LogPane(Pane):
 
     def redraw(self) -> None:
         lag = self.store.line_count - self.lines.view.seen_lines
-        if self.showing is Showing.FOLDED and not self._chosen and lag > MAX_FOLDING_LAG_LINES:
+        if self.gives_way and lag > MAX_FOLDING_LAG_LINES:
             self.choose(Showing.ALL)
         if self._label_widths[0] != len(sources := self.store.sources[:]):
             whole = max((len(source.label) for source in sources), default=0)

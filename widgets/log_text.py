@@ -21,7 +21,7 @@ _ROLES = ("dim", "fail", "ok", "warn", "busy", "unknown", "accent", "")
 
 def log_spans(line: bytes, role: str = "") -> list[Span]:
     """`role` is for the text that has no colour of its own."""
-    pieces = _COLOUR.split(_OTHER_ESCAPE.sub("␛", line.decode(errors="replace")))
+    pieces = _COLOUR.split(_OTHER_ESCAPE.sub("^[", line.decode(errors="replace")))
     pieces[::2] = (plain(piece).expandtabs() for piece in pieces[::2])
     if len(pieces) == 1:
         return [(pieces[0], role)]

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 from clusterconsole.backends.jobs.metrics import Metrics
 from clusterconsole.widgets.canvas import Canvas
-from clusterconsole.widgets.ink import Line, Span, fit, joined, wrap
+from clusterconsole.widgets.ink import Line, Span, fit, joined
 from clusterconsole.widgets.panes import Pane
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _GAP = 3
 _HEADROOM = 1.25
-_NOTHING = "No loss or throughput in the log so far. Lines such as “step 10 loss 2.3” are plotted here."
 
 
 def amount(value: float) -> str:
@@ -67,7 +66,7 @@ class Plots(Canvas, can_focus=True):
         metrics = self.metrics
         series = [("loss", metrics.losses, "ramp3"), (metrics.unit or "", metrics.throughputs, "ramp0")]
         if not (series := [entry for entry in series if entry[1]]):
-            return wrap([(_NOTHING, "dim")], width)
+            return []
         each = (width - _GAP * (len(series) - 1)) // len(series)
         rows: list[list[Span]] = [[] for _ in range(height)]
         for name, values, role in series:
@@ -81,9 +80,10 @@ class TrainingPane(Pane):
     def __init__(self) -> None:
         self._plots = Plots()
         super().__init__("Training", self._plots, id="training")
+        self.display = False
 
     def show(self, metrics: Metrics) -> None:
         if metrics != self._plots.metrics:
-            self._plots.metrics = metrics
+            self._plots.metrics, self.display = metrics, bool(metrics)
             self._plots.redraw()
             self.annotate(metrics_line(metrics))

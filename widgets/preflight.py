@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from clusterconsole.backends.health.result import CheckStatus
 from clusterconsole.backends.hosts.nodeset import fold
@@ -78,16 +78,19 @@ def plan_lines(preview: Preview, node: NodePlan) -> list[Line]:
         ("Directory", node.cwd),
         ("Launcher", masked_command(node.launcher or ())),
         ("Command", masked_command(node.ranks[0].argv) if shared else None),
-        ("All ranks", _assignments(shown_environment(preview, node).items())),
+        ("All ranks", _assignments(shown_environment(preview, node), {edit.name for edit in preview.spec.env})),
         ("Unset", " ".join(node.unset)),
     ]
     for rank in node.ranks:
-        own = joined([_assignments(rank.env.items()), [] if shared else [masked_command(rank.argv)]], " ")
+        own = joined([_assignments(rank.env), [] if shared else [masked_command(rank.argv)]], " ")
         rows.append((f"Rank {rank.rank}", own))
     return labelled(rows)
 
 
-def _assignments(variables: Iterable[tuple[str, str]]) -> Line:
+def _assignments(variables: Mapping[str, str], asked_for: Collection[str] = ()) -> Line:
+    """What the launcher adds to every job is dim."""
+    shown = {name: value if value == MASK else shlex.quote(value) for name, value in variables.items()}
+    bright = (name in asked_for or "_VISIBLE_" in name for name in shown)
     return joined(
-        ([(f"{name}=", "dim"), value if value == MASK else shlex.quote(value)] for name, value in variables), " "
+        ([(f"{name}={shown[name]}", "" if on else "dim")] for name, on in zip(shown, bright, strict=True)), " "
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from clusterconsole.backends.launch.environment import LAUNCHER, NODE, Variable
+from clusterconsole.backends.launch.spec import EnvAction
 from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line
@@ -37,11 +38,11 @@ class VariablesPane(Pane):
 
     def on_resize(self) -> None:
         longest = max([4, *(len(name) + 2 * (name in self._meant) for name, _ in self._variables)])
-        width = self.size.width
+        width, variables = self.size.width, self._variables.values()
         self.table.columns = [
             Column("NAME", min(longest, max(12, width * 2 // 5))),
             Column("VALUE"),
-            Column("FROM", max(14, min(30, width // 4))),
+            Column("FROM", max(14, min(width // 4, max(map(len, map(_origin, variables)), default=0)))),
         ]
         self.table.show(list(self._variables), self._cells)
         self.on_table_moved()
@@ -55,9 +56,7 @@ class VariablesPane(Pane):
         name = (f"{glyphs.WARN[0]} {variable.name}", "warn") if variable.name in self._meant else (variable.name, role)
         absent = f"dropped: {variable.dropped}" if variable.dropped else "unset"
         value = (absent, "dim") if variable.value is None else (variable.value, role)
-        was = f" (was {variable.overrode[0].value})" if variable.overrode and variable.action == "set" else ""
-        how = f", {variable.action}" if variable.action in ("prepend", "append") else was
-        return [name, value, (variable.origin + how, "dim")]
+        return [name, value, (_origin(variable), "dim")]
 
     def _details(self, variable: Variable) -> Line:
         if meant := self._meant.get(variable.name):
@@ -67,3 +66,9 @@ class VariablesPane(Pane):
         earlier = "".join(f"; over {old.value} from {old.origin}" for old in variable.overrode)
         value = "Unset by" if variable.value is None else f"{variable.value} from"
         return [(f"{value} {variable.origin}{earlier}"[:MAX_DETAIL_CHARACTERS], "dim")]
+
+
+def _origin(variable: Variable) -> str:
+    if variable.action in (EnvAction.PREPEND, EnvAction.APPEND):
+        return f"{variable.origin}, {variable.action}"
+    return variable.origin + (f" (was {variable.overrode[0].value})" if variable.overrode else "")

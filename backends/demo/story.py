@@ -21,9 +21,9 @@ LOOK_INTERVAL_S = 1.0
 class Story:
     """Only the GPU's fall is scripted. What follows is the product's own doing."""
 
-    def __init__(self, demo: DemoCluster, fault_after_step: int = FAULT_AFTER_STEP) -> None:
+    def __init__(self, demo: DemoCluster, fault_after_step: float = FAULT_AFTER_STEP) -> None:
         self._demo = demo
-        self._fault_after_step = fault_after_step
+        self.fault_after_step = fault_after_step
         self._seen_screens: set[str] = set()
         # The job, the node and the GPU, once it has fallen.
         self.victim: tuple[str, str, int] | None = None
@@ -47,7 +47,7 @@ class Story:
 
     def _before_the_job(self, screen: str, fleet: FleetState) -> str:
         if screen == "launch":
-            return "Preflight chose healthy nodes. Edit a variable or a GPU, then launch with `L`."
+            return "A job is ready. `tab` reaches its GPUs and variables, and `L` launches it."
         if screen == "node":
             return "The node's evidence. `x` excludes it, and `3` opens a job that is ready to run."
         if screen == "health":
@@ -63,7 +63,7 @@ class Story:
         node, gpu = self.victim[1:] if self.victim and self.victim[0] == job.id else (None, None)
         way_there = {"job": None, "jobs": "`enter`"}.get(screen, "`4`, then `enter`")
         if job.state is JobState.SUCCEEDED:
-            return "Training is done, and so is the tour. `!` runs a command, and `?` lists all keys."
+            return "Training is done, and so is the tour. `?` lists all keys, and `ctrl+c` quits."
         if job.state is JobState.STOPPED:
             return "The job was stopped on every node. `3` launches another."
         if job.state is JobState.FAILED:
@@ -75,7 +75,7 @@ class Story:
         if node in job.nodes:
             return f"GPU {gpu} of {node} has fallen off the bus."
         if node:
-            return f"Resumed from its checkpoint, with a spare in place of {node}. `1` shows the fleet."
+            return f"Relaunched with a spare in place of {node}. `1` shows the fleet."
         if way_there:
             return f"The job is running. To follow its logs, press {way_there}."
         return "Real processes are training. " + (
@@ -103,6 +103,6 @@ class Story:
         found = []
         for checkpoint in self._demo.layout.home.glob("checkpoints/*.json"):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                if json.loads(checkpoint.read_text())[0] >= self._fault_after_step:
+                if json.loads(checkpoint.read_text())[0] >= self.fault_after_step:
                     found.append(checkpoint.stem)
         return found

@@ -162,7 +162,7 @@ def main() -> None:
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     gpu = SimulatedGpu(int(os.environ["LOCAL_RANK"]))
     settings = "".join(f" {name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("NCCL_"))
-    print(f"rank {rank} of {world_size} on simulated GPU {gpu.index}{settings}")
+    print(f"rank {rank} of {world_size} starts on a simulated GPU{settings}")
     group = Group(rank, world_size, (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
     train(options, group, gpu, world_size)
 

@@ -72,12 +72,13 @@ class FoldedView(PartialView):
         texts = (_NCCL_HOST.sub(b"", data) if b" NCCL " in data else data).split(b"\n")
         careful = bool(self._tracebacks) or _TRACEBACK in data
         for run, (source, lines) in enumerate(block.runs()):
+            bit, at, note = 1 << source, block.times[run], block.notes[run]
             for line in range(max(done, lines.start), lines.stop):
                 if careful and self._is_frame(source, texts[line - done]):
                     counts.append(0)
                     continue
                 # A hash, since the line itself may be megabytes.
-                self._place(hash(texts[line - done]) ^ block.notes[run], block.times[run], 1 << source, counts)
+                self._place(hash(texts[line - done]) ^ note, at, bit, counts)
         self._forget_old()
         return len(counts) - counts.count(0)
 

@@ -198,6 +198,8 @@ class PartialView(LogView):
                 if not closed:
                     return
                 self._first_rows.append(row_count)
+                # Hands the interpreter to the thread that reads the keys, if it waits.
+                time.sleep(0)
 
     def _examine(self, index: int, block: Block) -> int:
         """Count a block's rows. Blocks come in order, and the last comes again when it has grown."""

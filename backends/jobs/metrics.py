@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import re
 import threading
@@ -12,9 +13,10 @@ from clusterconsole.backends.jobs.logstore import LogStore, Source
 from clusterconsole.backends.jobs.logstore_search import lines_holding, without_escapes
 
 MAX_POINTS = 1024
+MAX_BARS = 8
 # Ranks repeat each other, so one is read. Another takes over when it has reported nothing for this long.
 HANDOVER_S = 120.0
-# Reading every line of a flood would take the whole processor. Past this allowance, a block gives two readings.
+# Reading every line of a flood would take the whole processor. Past this allowance, each block gives its last.
 ALLOWANCE_LINES = 20_000
 ALLOWANCE_LINES_PER_S = 500
 
@@ -69,6 +71,9 @@ class Metrics:
     losses: tuple[float, ...] = ()
     throughputs: tuple[float, ...] = ()
     unit: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.losses or self.throughputs)
 
 
 def parse_line(line: bytes) -> Reading | None:
@@ -155,23 +160,33 @@ class MetricsReader:
             while self.behind and time.monotonic() < now + budget_s:
                 self._read_block()
             if not self.behind:
-                for source, at, text in self.store.unfinished():
-                    if text != self._bar and self._read(source, at, text):
-                        self._bar = text
+                self._read_bar()
             self.latest = Metrics(self._step, self._losses.values(), self._throughputs.values(), self._unit)
 
     def _read_block(self) -> None:
         block = self.store.block(self.store.block_of(self._next_line))
-        first, lowered = self._next_line - block.first_line, block.data.lower()
-        self._next_line = block.first_line + block.ends[-1]
-        clues = _CLUES if self._allowance > 0 else _CLUES[:1]
-        found = []
-        for line in sorted({line for clue in clues for line, _, _ in lines_holding(lowered, clue) if line >= first}):
-            run = block.run_of(line)
-            if self._listens_to(source := self.store.sources[block.sources[run]], block.times[run]):
-                found.append((source, block.times[run], block.lines[line]))
-        for source, at, text in found if self._allowance > 0 else found[-2:]:
-            self._read(source, at, text)
+        first, self._next_line = self._next_line - block.first_line, block.first_line + block.ends[-1]
+        numbers: list[int] = []
+        for at, (source, lines) in zip(block.times, block.runs(), strict=True):
+            if self._listens_to(self.store.sources[source], at):
+                numbers += range(max(first, lines.start), lines.stop)
+        whole = len(numbers) == block.ends[-1]
+        lowered = (block.data if whole else b"".join(block.lines[number] + b"\n" for number in numbers)).lower()
+        if self._allowance > 0:
+            found = {line for clue in _CLUES for line, _, _ in lines_holding(lowered, clue)}
+        else:
+            found = {lowered.count(b"\n", 0, at) for clue in (b"loss", b"/s") if (at := lowered.rfind(clue)) >= 0}
+        for number in map(numbers.__getitem__, sorted(found)):
+            run = block.run_of(number)
+            self._read(self.store.sources[block.sources[run]], block.times[run], block.lines[number])
+
+    def _read_bar(self) -> None:
+        """Every rank may draw the same progress bar, so the first that says something is the one."""
+        bars = (bar for bar in self.store.unfinished() if self._listens_to(*bar[:2]))
+        for source, at, text in heapq.nsmallest(MAX_BARS, bars, key=lambda bar: (bar[0].rank or 0, bar[0].node)):
+            if text == self._bar or self._read(source, at, text):
+                self._bar = text
+                return
 
     def _listens_to(self, source: Source, at: float) -> bool:
         return source == self._reporter or at - self._reported_at >= HANDOVER_S

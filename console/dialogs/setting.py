@@ -39,6 +39,10 @@ class AskValid(Dialog[T]):
         yield self._advice
 
     def action_submit(self) -> None:
+        # After the keys that the field has yet to take in.
+        self._entry.call_later(self._submit)
+
+    def _submit(self) -> None:
         try:
             self.answer(self._read(self._entry.value.strip()))
         except ClusterConsoleError as error:

@@ -82,6 +82,11 @@ class VariableDialog(Dialog[EnvEdit]):
         self._kind = Choice(_TEXT_KINDS, _TEXT_KINDS[edit.expand])
         self._node_set = Input(edit.nodes or "", "all; or a node set, as in gpu[01-04]", id="node-set")
         self._advice = TextView(id="advice")
+        self._refused: list[str] = []
+
+    @property
+    def _typed(self) -> list[str]:
+        return [entry.value for entry in (self._name_box, self._value, self._node_set)]
 
     def compose_body(self) -> ComposeResult:
         yield field("Name", self._name_box)
@@ -109,15 +114,19 @@ class VariableDialog(Dialog[EnvEdit]):
         self.focus_next()
 
     def action_submit(self) -> None:
+        # After the keys that the field has yet to take in.
+        (self.focused or self).call_later(self._submit)
+
+    def _submit(self) -> None:
         if self._name_box.has_focus and not self._value.value and self._action.value is not EnvAction.UNSET:
-            name, _, self._value.value = self._name_box.value.partition("=")
-            self._name_box.value = name
+            self._name_box.value, _, self._value.value = self._name_box.value.partition("=")
             if not self._value.value:
                 self.set_focus(self._value)
                 return
         try:
             self.answer(self._edit())
         except ClusterConsoleError as error:
+            self._refused = self._typed
             self._advice.show(refusal_lines(error))
 
     def _edit(self) -> EnvEdit:
@@ -136,6 +145,8 @@ class VariableDialog(Dialog[EnvEdit]):
         return edit
 
     def _advise(self) -> None:
+        if self._typed == self._refused:
+            return
         name = self._name_box.value.strip().partition("=")[0]
         offers = completions(name)[:4] if self._name_box.has_focus and name not in NAMES else []
         line: Line = [(DESCRIPTIONS.get(name, ""), "dim")]

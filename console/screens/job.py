@@ -38,7 +38,7 @@ class JobScreen(ReadingScreen):
         "once, as ×N. Leaving this screen, or the console, never stops the job."
     )
     CHANGES = frozenset({"stop", "relaunch"})
-    KEY_ORDER = ("job.relaunch", "job.stop", "job.why", "log.search", "log.next_error", "log.view", "job.ranks")
+    KEY_ORDER = ("job.relaunch", "job.stop", "job.why", *ReadingScreen.KEY_ORDER, "job.ranks", "job.stacks")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("K", "stop", "stop", id="job.stop", tooltip="Stop the job on every node"),
         Binding("R", "relaunch", "relaunch", id="job.relaunch", tooltip="Relaunch, with a spare for a blamed node"),
@@ -91,7 +91,7 @@ class JobScreen(ReadingScreen):
         self._show_verdict()
         if self.is_active:
             self.console_app.look_at(self._ranks.table.visible_keys)
-        self.set_class(self.size.height >= 40, "-tall")
+        self.set_class(self.size.height >= 40 and bool(len(job.parts) > 4 or self.metrics.latest), "-tall")
         self.set_class(len(job.parts) > 6, "-many-nodes")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:

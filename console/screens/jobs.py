@@ -100,9 +100,11 @@ class JobsScreen(ConsoleScreen):
         note = [("   /" + self._filter, "warn")] if self._filter else []
         self._headline.show([[(units.count(len(jobs), "job"), "bold"), "   ", *tally, *note]])
         name_width = min(28, max([4, *(len(job.name) for job in self._jobs.values())]))
+        cause_width = min(24, max([5, *(len(job.cause or "") for job in self._jobs.values())]))
         self._table.columns = [
             *(Column("STATE", 11), Column("NAME", name_width), Column("ID", 8), Column("AGE", 5, right=True)),
-            *(Column("RAN", 6, right=True), Column("NODES"), Column("CAUSE")),
+            *([] if self.is_compact else [Column("LASTED", 6, right=True)]),
+            *(Column("CAUSE", cause_width), Column("NODES")),
         ]
         self._table.empty = (
             "No job matches. Escape clears the filter."
@@ -181,9 +183,9 @@ class JobsScreen(ConsoleScreen):
             job.name,
             (job.id, "dim"),
             units.duration(now - job.created_at),
-            (units.duration(ran_s) if job.state.ended else "", "dim"),
-            self._node_sets[job_id],
+            *([] if self.is_compact else [(units.duration(ran_s) if job.state.ended else "", "dim")]),
             (job.cause or "", "fail"),
+            self._node_sets[job_id],
         ]
 
     async def _explain(self, job: JobBrief) -> None:

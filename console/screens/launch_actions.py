@@ -16,7 +16,6 @@ from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.launch import jobfile, restated
 from clusterconsole.backends.launch.commandline import command_line
 from clusterconsole.backends.launch.defaults import new_spec
-from clusterconsole.backends.launch.describe import plan_summary
 from clusterconsole.backends.launch.preview import Preview
 from clusterconsole.console.dialogs.base import AskText
 from clusterconsole.console.dialogs.setting import CommandLineDialog
@@ -58,7 +57,7 @@ async def _confirmed(screen: LaunchScreen, preview: Preview) -> bool:
     if preview.failures:
         heading = f"Launch {name} despite {units.count(len(preview.failures), 'failure')} in preflight?"
         return await screen.confirm(heading, lines, "Launch anyway")
-    return await screen.confirm(f"Launch {name}: {plan_summary(preview.plan)}?", lines, "Launch", danger=False)
+    return await screen.confirm(f"Launch {name}?", lines, "Launch", danger=False)
 
 
 async def save(screen: LaunchScreen) -> None:

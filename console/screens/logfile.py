@@ -35,7 +35,3 @@ class LogfileScreen(ReadingScreen):
             "follow the file",
             lambda: self.read(lambda cluster: cluster.jobs.follow_file(self._pattern, self.logs.nodes)),
         )
-
-    def update_view(self) -> None:
-        self.training.display = bool(self.metrics.latest.losses or self.metrics.latest.throughputs)
-        super().update_view()

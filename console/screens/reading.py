@@ -40,7 +40,10 @@ class ReadingScreen(ConsoleScreen):
 
     SECTION = "jobs"
     AUTO_FOCUS = "LogLines"
+    KEY_ORDER: ClassVar[tuple[str, ...]] = ("log.search", "log.next_error", "log.view", "app.next_pane", "app.escape")
     BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "escape", "back", id="app.escape", tooltip="Clear, or go back"),
+        Binding("tab", "app.focus_next", "pane", id="app.next_pane", tooltip="Next pane"),
         Binding("slash", "search", "search", id="log.search", tooltip="Search the log"),
         Binding("n", "find(False)", "Next match", show=False, id="log.next_match"),
         Binding("N", "find(True)", "Previous match", show=False, id="log.previous_match"),
@@ -240,26 +243,39 @@ class ReadingScreen(ConsoleScreen):
         from_the_end = lines.following
         self.attempt("search the log", search, group="search")
 
+    def _show_training(self) -> None:
+        if self.training.has_focus_within and not self.metrics.latest:
+            self.set_focus(self.logs.lines)
+        self.training.show(self.metrics.latest)
+        self.set_class(self.training.display, "-plots")
+
     async def _keep_drawing(self) -> None:
         drawn: object = None
         trouble = None
         while True:
             began, store, metrics = time.monotonic(), self.logs.store, self.metrics
             views = [column.view for column in self.logs.columns]
-            if (state := (store, store.version, self.logs.activity, [view.seen_lines for view in views])) != drawn:
-                await asyncio.to_thread(_catch_up, views, metrics)
+            if (
+                self.is_current
+                and (state := (store, store.version, self.logs.activity, [(view, view.seen_lines) for view in views]))
+                != drawn
+            ):
+                await asyncio.to_thread(_catch_up, views, metrics, FRAME_S / 6 if self.logs.gives_way else FRAME_S)
                 drawn = None if metrics.behind else state
                 self.logs.redraw()
-                self.training.show(self.metrics.latest)
+                self._show_training()
             if store.trouble and not trouble:
                 self.notify(
                     f"The console {store.trouble}. The job and its own logs are not affected.", severity="error"
                 )
             trouble = store.trouble
-            await asyncio.sleep(max(FRAME_S / 10, began + FRAME_S - time.monotonic()))
+            await asyncio.sleep(FRAME_S / 10)
+            # A view that was just chosen does not wait for the next frame.
+            while time.monotonic() < began + FRAME_S and self.logs.lines.view in views:
+                await asyncio.sleep(FRAME_S / 5)
 
 
-def _catch_up(views: list[LogView], metrics: MetricsReader) -> None:
+def _catch_up(views: list[LogView], metrics: MetricsReader, budget_s: float) -> None:
     for view in views:
-        view.catch_up(FRAME_S / len(views))
-    metrics.catch_up(FRAME_S / 4)
+        view.catch_up(budget_s / len(views))
+    metrics.catch_up(FRAME_S / 8)

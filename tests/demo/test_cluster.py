@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from clusterconsole.backends.demo.cluster import DemoCluster
 from clusterconsole.backends.demo.faults import Fault
 from tests.support.demo import ENDLESS_JOB
@@ -39,18 +37,17 @@ async def test_the_real_checks_find_the_opening_faults_and_nothing_else(make_dem
         for check in health.checks
         if check.status not in ("pass", "skipped")
     }
-    assert found == {("gpu03", "hw_ib", "fail"), ("gpu07", "pcie_width", "warn"), ("gpu08", "drift_driver", "warn")}
+    assert found == {("gpu03", "hw_ib", "fail"), ("gpu07", "pcie_width", "warn"), ("gpu08", "driver_version", "warn")}
 
 
-@pytest.mark.parametrize(
-    ("fault", "check"), [(Fault.GPU_LOST, "gpu_xid"), (Fault.GPU_ECC, "gpu_ecc"), (Fault.IB_DOWN, "hw_ib")]
-)
-async def test_a_planted_fault_fails_its_check(make_demo, fault, check):
-    demo = make_demo(1)
-    demo.plant("gpu01", fault, 2)
+async def test_a_planted_fault_fails_its_check(make_demo):
+    demo = make_demo(2)
+    demo.plant("gpu01", Fault.GPU_LOST, 2)
+    demo.plant("gpu02", Fault.GPU_ECC, 2)
     async with demo.cluster() as cluster:
-        health = (await cluster.health.survey(demo.names))["gpu01"]
-    assert check in [failed.id for failed in health.failed]
+        lost, worn = (await cluster.health.survey(demo.names)).values()
+    assert {"gpu_xid", "gpu_count"} <= {check.id for check in lost.failed}
+    assert "gpu_ecc" in {check.id for check in worn.failed}
 
 
 async def test_a_command_on_a_simulated_node_never_reaches_this_machine(make_demo, tmp_path):

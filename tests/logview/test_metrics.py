@@ -50,7 +50,8 @@ async def test_ranks_that_repeat_each_other_make_one_curve():
 
 
 async def test_a_progress_bar_is_read_before_its_line_ends():
-    metrics = await metrics_of(LogChunk("a", 0, 0, b"5%| 50/1000 [00:10<03:10, 5.00it/s]", ChunkKind.PROGRESS))
+    bar = b"5%%| 50/1000 [00:10<03:10, %d.00it/s]"
+    metrics = await metrics_of(*(LogChunk("a", rank, 0, bar % (5 + rank), ChunkKind.PROGRESS) for rank in (1, 0)))
     assert (metrics.step, metrics.throughputs) == (50, (5.0,))
 
 

@@ -157,3 +157,17 @@ async def test_search_ignores_colours_and_minds_case_only_with_a_capital():
 def test_what_counts_as_an_error(line, expected):
     assert is_error(line.encode()) is expected
     assert error_lines(f"fine\n{line}\n".encode()) == [1] * expected
+
+
+async def test_folding_leaves_out_a_tracebacks_frames_and_nothing_else():
+    def traceback(rank, error):
+        lines = ["Traceback (most recent call last):", f'  File "{error}.py"', "    go()", error]
+        return chunk(rank, "".join(f"[rank{rank}]: {line}\n" for line in lines) + f"[rank{rank}]:   indented\n")
+
+    store = await store_of(traceback(0, "KeyError"), traceback(1, "OSError"), traceback(2, "OSError"))
+    assert folded(store) == [
+        (3, "[rank0]: Traceback (most recent call last):"),
+        (1, "[rank0]: KeyError"),
+        (3, "[rank0]:   indented"),
+        (2, "[rank1]: OSError"),
+    ]

@@ -1,0 +1,198 @@
+"""A job's screen, the list of jobs and a followed file, on real ranks."""
+
+import asyncio
+import threading
+from dataclasses import replace
+
+import pytest
+
+from clusterconsole.backends.demo.faults import Fault
+from clusterconsole.backends.jobs.diagnosis.ddp import ddp_ranks
+from clusterconsole.backends.jobs.logstore_views import LogView
+from clusterconsole.backends.jobs.status import JobState
+from tests.demo.driving import answer, job_screen, script
+from tests.support.console import open_console
+from tests.support.demo import ENDLESS_JOB
+from tests.support.tools import need_module
+from tests.support.waiting import is_alive
+
+TALKER = r"""
+import os, sys
+rank = int(os.environ["RANK"])
+print("hello from everyone")
+print(f"secret number {rank * 111}")
+if rank == 3:
+    print("[rank3]: x [/data] [bold]b[/bold] [@click=app.quit]q[/]")
+    print("\x1b[2J\x1b]0;title\x07\x1b]52;c;eA==\x07\x9b1A\x1b[32mgreen")
+    print("ValueError: the first error")
+    print("".join(f"filler {n}\n" for n in range(300)) + "wide " * 60 + "TAIL")
+"""
+
+DDP = """
+import os, torch, torch.distributed as dist
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+def train_forever():
+    import time
+    while True:
+        model(torch.ones(2, 4)).sum().backward()
+        print("stepped")
+        time.sleep(0.1)
+train_forever()
+"""
+
+
+async def status(console, job):
+    return await console.call(lambda cluster: cluster.jobs.status(job.id))
+
+
+async def test_markup_and_control_codes_show_as_text_and_do_nothing(make_demo):
+    demo = make_demo(2)
+    async with job_screen(demo, script(demo, TALKER, name="[/data] [red]x")) as (console, _):
+        await console.sees("SUCCEEDED", "end of log", "[/data] [red]x")
+        await console.press("g")
+        await console.sees("[rank3]: x [/data] [bold]b[/bold] [@click=app.quit]q[/]", "^[[2J^[]0;title␇", "green")
+        assert all(line.isprintable() for line in console.text.splitlines())
+        await console.click("q[/]")
+        assert console.app.is_running
+        assert not console.app.clipboard
+
+
+async def test_the_views_search_and_save(make_demo):
+    demo = make_demo(2)
+    async with job_screen(demo, script(demo, TALKER), size=(120, 40)) as (console, _):
+        logs = console.app.screen.logs
+
+        async def shows(*numbers):
+            await console.press("g")
+            await console.until(lambda: {n for n in (0, 111, 222, 333) if f"number {n}" in logs.text} == set(numbers))
+
+        await console.sees("SUCCEEDED", "end of log")
+        await console.press("g")
+        await console.sees("×4 ranks hello from everyone")
+        await console.press("o")
+        await answer(console, "Whose log?", "gpu01")
+        await shows(0, 111)
+        await console.press("right_square_bracket")
+        await console.sees("[gpu02]")
+        await console.press("v", "right_square_bracket")
+        await console.sees("[rank 1]")
+        await shows(111)
+        await console.press("s", "g")
+        await console.until(lambda: len(logs.columns) == 2 and "number 333" in logs.columns[0].text)
+        assert "number 333" not in logs.columns[1].text
+        assert "number 111" in logs.columns[1].text
+        await console.click("errors")
+        await console.sees("the first error", "of 1")
+
+        await console.press("b", "G", "e")
+        await console.until(lambda: logs.lines.current.text == b"ValueError: the first error")
+        await console.press("slash", *"r 29", "enter")
+        await console.until(lambda: logs.lines.current.text == b"filler 29")
+        await console.press("n")
+        await console.until(lambda: logs.lines.current.text == b"filler 290")
+        await console.press("y", "escape", "G")
+        assert console.app.clipboard == "filler 290"
+        assert "TAIL" not in console.text
+        await console.press("w")
+        await console.sees("TAIL")
+
+        await console.press("d", "down", "down", "enter")
+        await console.sees("[rank 2]")
+        await console.press("ctrl+s")
+        await answer(console, "Save the log as", "two.log")
+        await console.told("Saved")
+    lines = (demo.layout.home / "two.log").read_text().splitlines()
+    assert lines[:2] == ["gpu02 r2: hello from everyone", "gpu02 r2: secret number 222"]
+
+
+async def test_stop_asks_first_and_then_ends_every_rank(make_demo):
+    demo = make_demo(2)
+    async with job_screen(demo, demo.job(*ENDLESS_JOB), size=(80, 24)) as (console, job):
+        await console.sees("RUNNING", "tok/s", "following")
+        pids = [rank.pid for part in (await status(console, job)).parts for rank in part.ranks]
+        await console.press("up")
+        await console.sees("paused")
+        await console.press("F", "K")
+        await console.sees("Stop tiny-llm on 2 nodes?", "gpu[01-02]")
+        await console.press("enter")
+        await console.sees("following")
+        assert not any(part.ending for part in (await status(console, job)).parts), "enter means Cancel"
+        await console.press("K")
+        await console.sees("Stop tiny-llm")
+        await console.press("y", "escape")
+        await console.told("has ended on every node")
+        await console.sees("1 stopped")
+    assert not any(map(is_alive, pids))
+
+
+async def test_a_node_out_of_reach_is_unknown_and_read_only_cannot_stop(make_demo):
+    demo = make_demo(2)
+    async with job_screen(demo, demo.job(*ENDLESS_JOB), read_only=True) as (console, job):
+        await console.sees("4 running")
+        await console.press("K", "y", "R", "y")
+        demo.plant("gpu02", Fault.UNREACHABLE)
+        await console.sees("2 unknown", "may still be running", "cannot read this node's log")
+        demo.repair("gpu02", Fault.UNREACHABLE)
+        await console.sees("4 running")
+        assert (await status(console, job)).state is JobState.RUNNING
+
+
+async def test_a_fault_in_the_code_offers_no_spare_and_a_relaunch_from_elsewhere_is_followed(make_demo):
+    demo = make_demo(2)
+    code = "import os, time\nif os.environ['RANK'] == '1' and not os.path.exists('fixed'): {}['lr']\ntime.sleep(600)"
+    async with job_screen(demo, script(demo, code), size=(80, 24)) as (console, job):
+        await console.sees("FAILED", "Rank 1 on gpu01", "enter shows the frames")
+        assert "on a spare" not in console.text
+        await console.press("W")
+        await console.sees("Evidence", "KeyError")
+        await console.press("escape", "slash", *"KeyE", "enter")
+        await console.sees("line ")
+        await console.press("enter")
+        await console.sees("[rank 1]", 'script.py", line 2')
+        (demo.layout.home / "fixed").touch()
+        await console.call(lambda cluster: cluster.jobs.relaunch(job.id))
+        await console.sees("RUNNING", "attempt 2")
+
+
+async def test_a_file_is_followed_and_keys_work_during_a_search(make_demo, monkeypatch):
+    demo = make_demo(2)
+    first, second = (demo.layout.node_home(name) / "run.log" for name in demo.names)
+    first.write_text("iter 1: loss 2.5\n")
+    entered, released = threading.Event(), threading.Event()
+
+    def endless_find(view, matcher, start, *, backwards, cancelled):
+        entered.set()
+        if cancelled.wait(60):
+            released.set()
+
+    async with open_console(demo.cluster) as console:
+        await console.press("4")
+        await console.sees("No job has run")
+        await console.press("l")
+        await answer(console, "Follow a log file", "~/*.log")
+        await console.sees("iter 1: loss 2.5", "no file matches", "TRAINING  step 1")
+        second.write_text("a file that came later\n")
+        await console.sees("gpu02 run.log a file that came later")
+
+        monkeypatch.setattr(LogView, "find", endless_find)
+        await console.press("slash", "x", "enter")
+        await asyncio.to_thread(entered.wait, 60)
+        await console.press("g")
+        await console.sees("searching…", "line 1 of")
+        await console.press("escape")
+        assert await asyncio.to_thread(released.wait, 60)
+
+
+@pytest.mark.slow
+async def test_ddp_data_and_stacks_of_real_pytorch_ranks(make_demo):
+    need_module("torch")
+    demo = make_demo(2)
+    async with job_screen(demo, replace(script(demo, DDP), name="ddp")) as (console, _):
+        screen = console.app.screen
+        await console.until(lambda: sum(bool(rank.backend) for rank in ddp_ranks(screen.job)) == 4)
+        await console.press("d")
+        await console.sees("COLLECTIVES", "backend gloo")
+        await console.press("escape", "S")
+        await console.sees("Stacks of ddp", "in train_forever")

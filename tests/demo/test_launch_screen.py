@@ -1,0 +1,161 @@
+"""The launch form, judged by what the ranks receive."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+
+from clusterconsole.backends.demo.faults import Fault
+from clusterconsole.backends.launch import jobfile
+from clusterconsole.backends.launch.spec import EnvAction, EnvEdit
+from tests.demo.driving import WITNESS, answer, launch, launch_form, script, settled, witnessed
+
+
+async def go_to_variable(console, name):
+    await settled(console)
+    table = console.app.screen.query_one("#variables")
+    table.focus()
+    table.go_to((name, False))
+    await console.pilot.pause()
+
+
+async def jobs_of(console):
+    return await console.call(lambda cluster: cluster.jobs.summaries())
+
+
+async def test_each_kind_of_edit_reaches_the_ranks_and_a_secret_is_never_shown(make_demo):
+    demo = make_demo(2)
+    secret = EnvEdit("HF_TOKEN", EnvAction.SET, "hunter2", "your shell")
+    async with launch_form(demo, script(demo, WITNESS, env=(secret,)), size=(200, 60)) as console:
+        await console.press("enter")
+        await answer(console, "Quote as in a shell", "script.py --note 'a [b] $c'")
+        await console.press("a", *"ib_hc", "tab", *"mlx5", "down", "down", "down", *"gpu02", "enter")
+        await go_to_variable(console, "PATH")
+        await console.press("p", *"/opt", "enter")
+        await go_to_variable(console, "TMPDIR")
+        await console.press("d")
+        await go_to_variable(console, "HF_TOKEN")
+        await console.press("enter", "enter")
+        await console.sees("Type a value")
+        await console.press(*"s3cr")
+        assert "s3cr" not in console.text
+        await console.press("enter")
+        await settled(console)
+        await console.sees("HF_TOKEN=******", "you, prepend")
+        await console.press("y")
+        await console.sees("It takes HF_TOKEN from your shell")
+        assert "s3cr" not in console.text + console.app.clipboard
+        assert "hunter2" not in console.text + console.app.clipboard
+        await console.press("escape")
+        await launch(console)
+        await console.sees("SUCCEEDED")
+    ranks = witnessed(demo)
+    assert [rank["env"].get("NCCL_IB_HCA") for rank in ranks] == [None, None, "mlx5", "mlx5"]
+    for rank in ranks:
+        assert rank["argv"] == ["--note", "a [b] $c"]
+        assert rank["env"]["PATH"].startswith("/opt:/")
+        assert rank["env"]["HF_TOKEN"] == "s3cr"
+        assert "TMPDIR" not in rank["env"]
+
+
+async def test_bad_input_is_named_and_what_was_typed_is_kept(make_demo):
+    demo = make_demo(2)
+    async with launch_form(demo, None, size=(80, 24)) as console:
+        await console.sees("Give a command")
+        draft = console.app.screen.draft
+        await console.press("enter")
+        await answer(console, "Quote as in a shell", "train.py 'open")
+        await console.sees("no closing quotation", "train.py 'open")
+        await console.press("escape", "down", "enter")
+        await answer(console, "A node set", "gpu[02-04]")
+        await console.sees("Not in this cluster: gpu[03-04]")
+        await console.press("escape", "a", *"NCCL_DEBG")
+        await console.sees("Did you mean NCCL_DEBUG?")
+        await answer(console, "Add a variable", "RANK=3")
+        await console.sees("RANK is set by the launcher")
+        await console.press("escape", "ctrl+o")
+        await answer(console, "Load a job file", "missing.yaml")
+        await console.told("Could not load the job", "missing.yaml")
+        await console.press("L")
+        await console.told("Could not launch the job")
+        assert console.app.screen.draft is draft
+        assert not await jobs_of(console)
+
+
+async def test_a_failed_check_blocks_the_launch_until_it_is_overridden(make_demo):
+    demo = make_demo(2)
+    demo.plant("gpu02", Fault.GPU_ECC, 6)
+    async with launch_form(demo, script(demo, WITNESS)) as console:
+        await console.press("down", "down", "enter")
+        await answer(console, "first N usable nodes", "")
+        await console.sees("Not ready", "[gpu_ecc]")
+        await console.press("L")
+        await console.sees("failures in preflight?", "[gpu_ecc]")
+        await console.press("enter")
+        await settled(console)
+        assert not await jobs_of(console), "enter means Cancel"
+        await launch(console, "failures in preflight?")
+        await console.sees("SUCCEEDED")
+        await console.press("3")
+        await console.sees("Not ready")
+        assert console.app.screen.draft.spec.ignore == (), "the override held for one launch"
+    assert len(witnessed(demo)) == 4
+
+
+async def test_a_saved_job_and_its_command_line_make_the_same_launch(make_demo, monkeypatch):
+    demo = make_demo(4)
+    async with launch_form(demo, script(demo, WITNESS, "x y")) as console:
+        form = console.app.screen
+        form.use_nodes(["gpu02", "gpu03", "gpu04"])
+        await console.sees("6 ranks on 3 nodes")
+        await console.press("tab", "g", "x")
+        await console.sees("4 ranks on 2 nodes")
+        await console.press("g", "space", "right", "right", "right", "c", "ctrl+s")
+        await answer(console, "Save the job as", "job.yaml")
+        await console.told("Saved")
+        assert jobfile.load("job.yaml").spec().devices == {"gpu03": (1, 3), "gpu04": (0, 1, 3)}
+        await console.press("ctrl+s")
+        await answer(console, "Save the job as", "job.yaml")
+        await console.sees("Replace the file?")
+        await console.press("n", "y")
+        await console.sees("equal command line")
+        words = shlex.split(console.app.clipboard)
+        await console.press("escape", "u", "u", "u", "u")
+        await settled(console)
+        assert not form.draft.spec.devices
+
+        await console.press("ctrl+o")
+        await answer(console, "Load a job file", "job.yaml")
+        await console.sees("5 ranks on 2 nodes")
+        monkeypatch.setattr(console.app, "suspend", contextlib.nullcontext)
+        os.environ["VISUAL"] = "sed -i s/WARN/TRACE/"
+        await console.press("e")
+        await console.sees("NCCL_DEBUG=TRACE")
+        await launch(console)
+        await console.sees("SUCCEEDED")
+
+    def given():
+        names = ("SSH_CONNECTION", "CUDA_VISIBLE_DEVICES", "NCCL_DEBUG")
+        return [
+            (*rank["argv"], *(rank["env"][name].removeprefix("127.0.0.1 0 ") for name in names))
+            for rank in witnessed(demo)
+        ]
+
+    nodes = [("x y", "127.77.0.3 22", "1,3")] * 2 + [("x y", "127.77.0.4 22", "0,1,3")] * 3
+    assert given() == [(*node, "TRACE") for node in nodes]
+    result = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, timeout=100)
+    assert result.returncode == 0, result.stderr
+    assert given() == [(*node, "WARN") for node in nodes]
+    assert not list(demo.layout.home.glob(".clusterconsole-job-*"))
+
+
+async def test_the_mouse_toggles_a_gpu_and_read_only_cannot_launch(make_demo):
+    demo = make_demo(2)
+    async with launch_form(demo, script(demo, WITNESS), read_only=True) as console:
+        await console.click("■", inside=console.app.screen.query_one("#grid"))
+        await console.sees("3 ranks on 2 nodes", "CUDA_VISIBLE_DEVICES=1")
+        await console.press("L", "y", "escape")
+        await settled(console)
+        assert "L launch" not in console.text
+        assert not await jobs_of(console)
