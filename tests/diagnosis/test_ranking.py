@@ -77,6 +77,7 @@ SCENES = {
     "a link error that a dying GPU caused": ([Rank(IB), Rank(ECC, at=2)], 1, "gpu-ecc"),
     "a link error before all else": ([Rank(IB), Rank(BUG, at=2), echo()], 0, "ib-retry-exceeded"),
     "a vague error among echoes": ([echo(1), Rank(SYSTEM_ERROR, at=2)], 1, "nccl-system-error"),
+    "a vague error before a launcher's teardown": ([Rank(exit=-15, at=2), Rank(SYSTEM_ERROR)], 1, "nccl-system-error"),
     "a vague error after a death": ([Rank(exit=-11), Rank(SYSTEM_ERROR, at=2)], 0, "segfault"),
     "an unknown network error, first": ([Rank(traceback("ConnectionResetError: x")), echo()], 0, "python-exception"),
     "an unknown network error, later": ([Rank(traceback("ConnectionResetError: x"), at=3), Rank(BUG, at=4)], 1, "python-exception"),

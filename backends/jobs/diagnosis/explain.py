@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,8 @@ from clusterconsole.backends.jobs.diagnosis.signatures import add_user_signature
 from clusterconsole.backends.jobs.diagnosis.stacks import with_fresh_places
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
 from clusterconsole.backends.jobs.status import JobStatus, PartStatus, RankStatus
+from clusterconsole.backends.launch.secrets import MASK, masked, masked_argv
+from clusterconsole.backends.launch.spec import LaunchSpec
 from clusterconsole.backends.records import MalformedRecord, decode
 from clusterconsole.backends.transport.pool import SessionPool
 from clusterconsole.backends.transport.target import NodeDown, NodeError
@@ -28,6 +31,8 @@ ASK_TIMEOUT_S = 60.0
 # A node that has just failed to answer is given less.
 RETRY_TIMEOUT_S = 5.0
 SURVEY_TIMEOUT_S = 60.0
+# A shorter value could be any word of the log.
+MIN_SECRET_CHARS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +51,10 @@ async def explain(job: JobStatus, pool: SessionPool, survey: Survey, earlier: Se
     warnings = []
     if unread := [part.node for part in job.parts if contacts[part.node].error and not part.error]:
         warnings.append(f"{fold(unread)}: the output could not be read: {contacts[unread[0]].error}")
-    healths, job = await asyncio.gather(_healths(survey, contacts, warnings), with_fresh_places(job, pool))
+    healths, job, secrets = await asyncio.gather(
+        _healths(survey, contacts, warnings), with_fresh_places(job, pool), _secrets(job, pool, contacts)
+    )
+    contacts = {node: _without(secrets, contact) for node, contact in contacts.items()}
     # Thousands of ranks take seconds, in which the connections must stay alive.
     return await asyncio.to_thread(weigh, job, contacts, healths, earlier, warnings)
 
@@ -102,3 +110,26 @@ async def _healths(survey: Survey, contacts: Mapping[str, Contact], warnings: li
     except (asyncio.TimeoutError, ClusterConsoleError) as error:
         warnings.append(f"the nodes' health could not be checked: {str(error) or 'they did not answer in time'}")
         return {}
+
+
+async def _secrets(job: JobStatus, pool: SessionPool, contacts: Mapping[str, Contact]) -> list[str]:
+    """A verdict is stored and passed on, and an error may quote a token. Longest first."""
+    for node in (node for node, contact in contacts.items() if not contact.error):
+        with contextlib.suppress(NodeError, MalformedRecord):
+            session = await pool.session(node)
+            spec = decode(LaunchSpec, await session.call("jobs.operations.spec", job=job.id, attempt=job.attempt))
+            values = [edit.value for edit in spec.env if masked(edit.name, edit.value) != edit.value]
+            for word, shown in zip(spec.command, masked_argv(spec.command), strict=True):
+                values += [] if word == shown else [word[len(shown) - len(MASK) :] if shown.endswith(MASK) else word]
+            return sorted((value for value in values if len(value) >= MIN_SECRET_CHARS), key=len, reverse=True)
+    return []
+
+
+def _without(secrets: Sequence[str], contact: Contact) -> Contact:
+    tails = contact.tails
+    for secret in secrets:
+        tails = {
+            rank: tuple(Piece(piece.at, piece.text.replace(secret, MASK)) for piece in pieces)
+            for rank, pieces in tails.items()
+        }
+    return dataclasses.replace(contact, tails=tails)

@@ -67,6 +67,8 @@ def untroubled(job: JobStatus) -> Verdict:
 def _running(job: JobStatus) -> str:
     """A rank that still prints or computes is not called hung, but the user should know who waits for it."""
     everyone = list(members(job))
+    if stopped := [member for member in everyone if member.state == "stopped"]:
+        return f"Nothing has failed. {who(stopped)} is stopped by a signal or a debugger."
     waited_s = min((each.process.unmoved_s for each in everyone if each.process and each.waiting), default=0)
     if waited_s >= SHORTEST_STALL_S and 0 < len(late := awaited(everyone)) < len(everyone):
         what = f"{who(late)} is {doing(late[0])}" if len(late) == 1 else f"{who(late)} is behind"

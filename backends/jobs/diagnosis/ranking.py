@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from clusterconsole.backends.jobs.diagnosis.hangs import timed_out
 from clusterconsole.backends.jobs.diagnosis.parts import lost_nodes, part_failure
-from clusterconsole.backends.jobs.diagnosis.reading import describe_exit
+from clusterconsole.backends.jobs.diagnosis.reading import SIGTERM, describe_exit, fatal_signal
 from clusterconsole.backends.jobs.diagnosis.scene import (
     Conclusion,
     Scene,
@@ -168,6 +168,11 @@ def _silent(scene: Scene) -> Conclusion | None:
     first = earliest(_silent_failures(scene))
     if first is None or first.failed_at > _first_complaint_at(scene, *_WAITS) + CLOCK_ERROR_S:
         return None
+    if first.role is Role.TEARDOWN or fatal_signal(first.exit_code) == SIGTERM:
+        # A launcher inside the ranks ends them as we would, after the failure that counts.
+        vague = _vague(scene)
+        if vague and (vague.culprits[0].failed_at < first.failed_at or _is_own_trouble(vague.culprits[0])):
+            return vague
     group, everywhere = _alike(scene, first)
     subject = "Every rank" if len(group) == len(scene.witnesses) > 1 else who(group if everywhere else [first])
     lines = tuple(f"rank {first.rank}: {line}" for line in first.reading.last_lines)
@@ -210,8 +215,8 @@ def _finished_early(scene: Scene, gone: tuple[Witness, ...], evidence: tuple[str
 
 def _is_own_trouble(witness: Witness) -> bool:
     """An error without detail that no peer's end would cause."""
-    assert witness.finding
-    return witness.role is Role.WRAPPER and witness.finding.signature.cause_class is CauseClass.CONFIG
+    signature = witness.finding and witness.finding.signature
+    return signature is not None and signature.role is Role.WRAPPER and signature.cause_class is CauseClass.CONFIG
 
 
 def _vague(scene: Scene) -> Conclusion | None:

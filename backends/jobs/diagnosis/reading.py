@@ -13,7 +13,7 @@ from clusterconsole.backends.jobs.diagnosis.transcript import Chain, Transcript,
 from clusterconsole.backends.jobs.diagnosis.verdict import Confidence
 
 # Linux's numbers, whatever this machine is.
-SIGHUP, SIGABRT, SIGBUS, SIGKILL, SIGSEGV = 1, 6, 7, 9, 11
+SIGHUP, SIGABRT, SIGBUS, SIGKILL, SIGSEGV, SIGTERM = 1, 6, 7, 9, 11, 15
 _SIGNAL_CAUSES = {
     SIGKILL: ("host-oom", Confidence.PROBABLE),
     SIGSEGV: ("segfault", Confidence.HIGH),

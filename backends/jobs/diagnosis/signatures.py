@@ -150,7 +150,7 @@ def _signature(entry: YamlValue, known: Mapping[str, Signature]) -> Signature:
     for key, kind in (("class", CauseClass), ("role", Role), ("confidence", Confidence), ("blame", Blame)):
         if key in values:
             fields["cause_class" if key == "class" else key] = kind(values[key].choice([each.value for each in kind]))
-    fields |= {key: values[key].text() for key in ("title", "advice") if key in values}
+    fields |= {key: values[key].text() for key in ("title", "advice") if key in values and values[key].text()}
     if "explains" in values:
         fields["explains"] = values["explains"].flag()
     fields["exit_code"] = values["exit_code"].integer(1, 255) if "exit_code" in values else None
@@ -168,13 +168,15 @@ def _patterns(value: YamlValue | None) -> tuple[Pattern, ...]:
 
 def _pattern(value: YamlValue) -> Pattern:
     advice = "Write a Python regular expression in single quotes, with a backslash before a literal ( [ . * + or ?."
+    # Text pasted from a web page or a chat has no-break spaces where the log has plain ones.
+    text = value.text().replace("\xa0", " ")
     try:
-        regex = re.compile(value.text(), re.IGNORECASE)
+        regex = re.compile(text, re.IGNORECASE)
     except (re.error, RecursionError, OverflowError) as error:
         raise value.error(f"{value.text()!r} is not a regular expression: {error}", advice) from error
     if regex.search(""):
         raise value.error(f"{value.text()!r} would match every line", advice)
-    return Pattern(regex, "" if regex.flags & re.VERBOSE else required_literal(value.text()))
+    return Pattern(regex, "" if regex.flags & re.VERBOSE else required_literal(text))
 
 
 def required_literal(pattern: str) -> str:

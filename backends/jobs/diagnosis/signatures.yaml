@@ -290,7 +290,8 @@ signatures:
       - '\b(CUDA|HIP) (error|failure):?( \d+)? .?unknown error'
       - 'CUDA unknown error'
       - 'unspecified launch failure'
-      - '(cudaError|CUDA_ERROR_)(Unknown|Launch_?Fail)'
+      - 'cudaError(Unknown|LaunchFailure)'
+      - 'CUDA_ERROR_(UNKNOWN|LAUNCH_FAILED)'
       - 'Invalid access of peer GPU memory'
       - 'HW Exception by GPU'
       - '\bGPU Hang\b'
@@ -459,7 +460,9 @@ signatures:
     match:
       - 'Connection closed by (remote )?peer'
       - '(Read error|writev?) \[[^]]*\]:\d+: (Connection reset|Broken pipe)'
-      - '(gloo|NCCL|socketProgress|\bNet ?:|Call to (recv|send)).*(Connection reset|Broken pipe|Socket (unexpectedly )?closed)'
+      - '(gloo|NCCL|socketProgress|\bNet ?:|Call to (recv|send)).*Connection reset'
+      - '(gloo|NCCL|socketProgress|\bNet ?:|Call to (recv|send)).*Broken pipe'
+      - 'gloo.*Socket (unexpectedly )?closed'
       - '^RuntimeError: (Connection reset by peer|Broken pipe)'
       - 'Application timeout caused pair closure'
   - cause: peer-closed
