@@ -215,7 +215,7 @@ def _finished_early(scene: Scene, gone: tuple[Witness, ...], evidence: tuple[str
 
 def _is_own_trouble(witness: Witness) -> bool:
     """An error without detail that no peer's end would cause."""
-    signature = witness.finding and witness.finding.signature
+    signature = witness.finding.signature if witness.finding else None
     return signature is not None and signature.role is Role.WRAPPER and signature.cause_class is CauseClass.CONFIG
 
 
