@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, require
 from benchmarks.rig import RANKS, Rig, Run, Timing, equal_config, in_turn, ours, pdsh_environment
+from benchmarks.usage import wait_for
 from tests.support.lab import free_port
 
 RECOVERY_NODES = 3
@@ -76,6 +77,18 @@ def recovery(rig: Rig) -> Iterator[Figure]:
     delay_s = max(map(float, starts.values())) - float(faults[0])
     yield Figure(f"fault to new ranks, {RECOVERY_NODES} nodes and a spare", "s", delay_s, at_most=10)
     yield Figure("both attempts: client CPU", "s", run.cpu_s)
+
+
+def failure(rig: Rig) -> Iterator[Figure]:
+    """From one rank's death until the idle ranks of other nodes are told to end, with no console attached."""
+    count = rig.size(16, 2)
+    with rig.lab(count) as lab:
+        job_id = rig.run(ours("launch", lab, "-d", RANKS / "idle_peers.py")).output.read_text().strip()
+        ends = rig.folder / "ends"
+        wait_for(lambda: ends.exists() and len(ends.read_text().split()) == count, "the ranks to end")
+        rig.run(ours("attach", lab, job_id), codes=(3,))
+    times = list(map(float, ends.read_text().split()))
+    yield Figure(f"failure to the last rank's end, {count} nodes, detached", "s", max(times) - min(times), at_most=5)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ CHECKS_PER_S = 16
 # Listing the jobs asks every node.
 LISTINGS_PER_S = 128
 # In a fleet of more nodes than this, those out of view are sampled less often than once a second.
-SAMPLES_PER_S = 256
+SAMPLES_PER_S = 1024
+# Simulated nodes make their samples on this machine too.
+SIMULATED_SAMPLES_PER_S = 256
 LONGEST_SAMPLE_INTERVAL_S = 10
 # A chore rests this many times as long as it took, so that it slows down as the fleet grows.
 REST_FACTOR = 4
@@ -42,9 +44,6 @@ class Monitor:
     """`fleet` and `look_at` may be used from any thread; all else belongs to the cluster's loop."""
 
     def __init__(self, cluster: Cluster) -> None:
-        # In a fleet of more nodes than this, those out of view are sampled less often than once a second.
-        # Simulated nodes make their samples on this machine too.
-        SAMPLES_PER_S = 256 if cluster.simulated else 1024
         self.fleet = FleetState(
             {name: NodeState(name) for name in cluster.names},
             counts=Counter({Condition.CONNECTING: len(cluster.names)}),
@@ -170,7 +169,8 @@ class Monitor:
 
     def _pace(self, node: NodeState) -> Pace:
         size, opened = len(self.fleet.nodes), node.name == self._open
-        slow_s = min(LONGEST_SAMPLE_INTERVAL_S, math.ceil(size / SAMPLES_PER_S))
+        samples_per_s = SIMULATED_SAMPLES_PER_S if self.fleet.simulated else SAMPLES_PER_S
+        slow_s = min(LONGEST_SAMPLE_INTERVAL_S, math.ceil(size / samples_per_s))
         return Pace(
             1.0 if opened or node.name in self._in_view else float(slow_s),
             OPEN_CHECK_INTERVAL_S if opened else max(CHECK_INTERVAL_S, size / CHECKS_PER_S),

@@ -6,6 +6,9 @@
 #include <unistd.h>
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, TOO_SMALL = 7, LOST = 15 };
+#ifndef GPUS
+#define GPUS 2
+#endif
 typedef unsigned long long u64;
 static int is_open;
 
@@ -49,7 +52,7 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) { strcpy(text, "570.1"
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
     while (setting("hang", 0)) usleep(20000);
-    *count = 2;
+    *count = GPUS;
     return OK;
 }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {

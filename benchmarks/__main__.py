@@ -1,0 +1,51 @@
+"""Run the benchmarks one after another, and print each figure beside its peer's and its target."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import agent, commands, console, hook, launching, scale, soak
+from benchmarks.figures import BenchmarkError, heading
+from benchmarks.rig import Rig
+
+BENCHMARKS = {
+    "fanout": commands.fanout,
+    "output": commands.output,
+    "startup": launching.startup,
+    "checks": commands.checks,
+    "telemetry": console.telemetry,
+    "agent": agent.agent,
+    "keys": console.keys,
+    "long-log": console.long_log,
+    "help": commands.help_time,
+    "recovery": launching.recovery,
+    "failure": launching.failure,
+    "hook": hook.hook,
+    "scale": scale.scale,
+}
+ONLY_BY_NAME = {"soak": soak.soak}
+
+
+def main() -> int:
+    known = BENCHMARKS | ONLY_BY_NAME
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; the default is all but soak")
+    parser.add_argument("--quick", action="store_true", help="small sizes, to see that they run")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    print(heading())
+    failed = False
+    for name in arguments.names or BENCHMARKS:
+        with tempfile.TemporaryDirectory(prefix="bench") as folder:
+            try:
+                for figure in known[name](Rig(Path(folder), arguments.quick)):
+                    print(figure.line(), flush=True)
+            except BenchmarkError as error:
+                print(f"{name} could not be measured: {error}", file=sys.stderr)
+                failed = True
+    return int(failed)
+
+
+sys.exit(main())

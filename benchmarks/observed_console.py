@@ -1,0 +1,55 @@
+"""The real command line, with a thread that reports how much work the console is doing.
+
+Its arguments are the report's file, the samples a second above which off-screen nodes slow down (0 for the usual), and
+then those of `clusterconsole`.
+"""
+
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+from clusterconsole.backends.cluster import monitor
+from clusterconsole.backends.cluster.watch import NodeWatch
+from clusterconsole.console import app, cli
+
+samples = 0
+take, run_app = NodeWatch._take, app.run_app
+
+
+def counted_take(*arguments):
+    global samples
+    samples += 1
+    take(*arguments)
+
+
+def report(console, path):
+    while True:
+        screens = [screen for stack in list(console._screen_stacks.values()) for screen in stack]
+        stores = [screen.logs.store for screen in screens if hasattr(screen, "logs")]
+        content = {
+            "at": time.monotonic(),
+            "samples": samples,
+            "checked": sum(bool(node.health) for node in console.fleet.nodes.values()),
+            "lines": sum(store.line_count for store in stores),
+        }
+        path.with_suffix(".draft").write_text(json.dumps(content))
+        path.with_suffix(".draft").replace(path)
+        time.sleep(1)
+
+
+def main():
+    path, samples_per_s = Path(sys.argv.pop(1)), int(sys.argv.pop(1))
+
+    def run_observed(console):
+        threading.Thread(target=report, args=(console, path), daemon=True).start()
+        return run_app(console)
+
+    monitor.SIMULATED_SAMPLES_PER_S = samples_per_s or monitor.SAMPLES_PER_S
+    NodeWatch._take, app.run_app = counted_take, run_observed
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()
