@@ -4,7 +4,6 @@ The stub executes this file's text, so it may import nothing of ours.
 """
 
 import importlib.machinery
-import json
 import os
 import sys
 import types
@@ -14,12 +13,14 @@ from typing import Any
 PACKAGE = "clusterconsole_agent"
 
 # It holds no quote, backslash, `!` or `$`, so every shell reads it alike. The count follows it as an argument.
-STUB = "import sys,zlib;exec(zlib.decompress(sys.stdin.buffer.read(int(sys.argv[1]))))"
+STUB = "import sys,zlib;b=sys.stdin.buffer.read(int(sys.argv[1]));exec(zlib.decompress(b))"
 
 
 class _BundleImporter:
-    def __init__(self, sources: "dict[str, str]") -> None:
-        self.sources = sources
+    def __init__(self, archive: bytes) -> None:
+        self.archive = archive
+        entries = zlib.decompress(archive).decode("utf-8").split("\0")
+        self.sources = dict(zip(entries[::2], entries[1::2]))
 
     def path_of(self, module: str) -> "str | None":
         if module != PACKAGE and not module.startswith(PACKAGE + "."):
@@ -43,9 +44,11 @@ class _BundleImporter:
         exec(compile(self.sources[path], PACKAGE + "/" + path, "exec"), vars(module))
 
 
-def boot(sources: "dict[str, str]", entry: str) -> None:
-    """Call `entry`, such as "serve:main", from the bundle."""
-    importer: Any = _BundleImporter(sources)
+def boot(received: bytes, entry: str) -> None:
+    """Call `entry`, such as "serve:main", from the payload that the stub received."""
+    loader = zlib.decompressobj()
+    loader.decompress(received)
+    importer: Any = _BundleImporter(loader.unused_data)
     sys.meta_path.insert(0, importer)
     module, function = entry.split(":")
     getattr(importlib.import_module(PACKAGE + "." + module), function)()
@@ -53,21 +56,26 @@ def boot(sources: "dict[str, str]", entry: str) -> None:
 
 def bundled_sources() -> "dict[str, str]":
     """Every file of the agent, by its path inside this package."""
+    return dict(_bundle().sources)
+
+
+def payload(entry: str) -> bytes:
+    """What `STUB` reads in order to run `entry`: this file, and after it the archive, which is only ever passed on."""
+    bundle = _bundle()
+    archive: bytes = bundle.archive
+    return zlib.compress(f"{bundle.sources['loader.py']}\nboot(b, {entry!r})\n".encode("utf-8")) + archive
+
+
+def _bundle() -> Any:
+    """The one that this process was started from, or else one made from the installed files."""
     for finder in sys.meta_path:
         if type(finder).__name__ == _BundleImporter.__name__:
-            return dict(vars(finder)["sources"])
+            return finder
     top = os.path.dirname(__file__)
-    sources = {}
+    entries = []
     for folder, _, names in sorted(os.walk(top)):
         for name in sorted(names):
             if name.endswith((".py", ".c")):
                 with open(os.path.join(folder, name), encoding="utf-8") as file:
-                    sources[os.path.relpath(file.name, top)] = file.read()
-    return sources
-
-
-def payload(entry: str, level: int = 6) -> bytes:
-    """What `STUB` reads in order to run `entry`."""
-    sources = bundled_sources()
-    call = f"\nboot(json.loads({json.dumps(sources)!r}), {entry!r})\n"
-    return zlib.compress((sources["loader.py"] + call).encode("utf-8"), level)
+                    entries += [os.path.relpath(file.name, top), file.read()]
+    return _BundleImporter(zlib.compress("\0".join(entries).encode("utf-8"), 4))
