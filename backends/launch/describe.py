@@ -15,19 +15,6 @@ def plan_summary(plan: LaunchPlan) -> str:
     return f"{_counted(plan.world_size, 'rank')} on {_counted(len(plan.nodes), 'node')}"
 
 
-def node_plan_lines(preview: Preview, node: str) -> list[str]:
-    """What runs there, much as a shell would say it. Empty for a node that is not in the plan."""
-    plan = next((found for found in preview.plan.nodes if found.node == node), None) if preview.plan else None
-    return plan_lines(preview, plan) if plan else []
-
-
-def plan_lines(preview: Preview, node: NodePlan) -> list[str]:
-    lines = [f"cd {shlex.quote(node.cwd)}"]
-    lines += [f"{name}={shlex.quote(value)}" for name, value in shown_environment(preview, node).items()]
-    lines += [f"unset {name}" for name in node.unset]
-    return lines + process_lines(node)
-
-
 def process_lines(node: NodePlan) -> list[str]:
     lines = [f"{shlex.join(node.launcher)}, which starts:"] if node.launcher else []
     for rank in node.ranks:

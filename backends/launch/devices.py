@@ -116,7 +116,7 @@ class Allotment:
         if not slots:
             self.findings.append(failure(SLOTS, "no slot is left", self._slots_advice(), ignorable=False))
         elif count and count > len(slots):
-            message = f"--num-gpus asks for {count} slots, and there are only {len(slots)}"
+            message = f"--num-gpus asks for {count} slots, and the node has only {len(slots)}"
             self.findings.append(failure(SLOTS, message, self._slots_advice()))
         return slots[:count]
 

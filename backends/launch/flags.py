@@ -21,7 +21,7 @@ _SWITCHES = ("module", "bind_cores", "no_python", "deepspeed", "local_rank_argum
 def spec_options(from_file: Mapping[str, Any], flags: Mapping[str, Any], edits: Sequence[EnvEdit]) -> dict[str, Any]:
     """The arguments of `new_spec`. A flag replaces the file's value, and a flag that can be repeated adds to it."""
     options = dict(from_file)
-    if empty := next((name for name in _TEXTS if flags[name] == ""), None):
+    if empty := next((name for name in (*_TEXTS, "job") if flags[name] == ""), None):
         raise InputError(f"--{empty.replace('_', '-')} is empty", "Is a shell variable unset?")
     if flags["command"]:
         options.update(command=flags["command"], module=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from clusterconsole.backends.launch.spec import LaunchSpec
 
@@ -28,7 +28,7 @@ class NodePlan:
     node_rank: int
     cwd: str
     # A process gets the node's own environment, less `unset`, plus `env`. All values are final.
-    env: Mapping[str, str]
+    env: Mapping[str, str] = field(repr=False)
     unset: tuple[str, ...]
     ranks: tuple[RankPlan, ...]
     # Under torchrun: its command with its own options, up to where the script would stand. It then starts the ranks.

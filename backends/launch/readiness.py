@@ -51,6 +51,9 @@ def peer_findings(spec: LaunchSpec, nodes: Sequence[Candidate]) -> Iterator[Find
     def torch(node: Candidate) -> str | None:
         return node.visit.trial.python.torch_version if node.visit.trial.python else None
 
+    def slots(node: Candidate) -> str | None:
+        return str(len(node.allotment.slots)) if node.allotment.slots and not node.obstacles else None
+
     for version, usual, names in _minorities(nodes, python):
         report = warning if version.rpartition(".")[0] == usual.rpartition(".")[0] else failure
         advice = "Name the same interpreter everywhere with --python."
@@ -59,7 +62,7 @@ def peer_findings(spec: LaunchSpec, nodes: Sequence[Candidate]) -> Iterator[Find
         yield on_nodes(warning("torch_version", f"PyTorch is {version}, and {usual} on the other nodes"), names)
     for _, _, names in _minorities(nodes, lambda node: str(node.visit.trial.checksum or "")):
         yield on_nodes(warning("script", f"{spec.command[0]} differs from the other nodes' copy", _COPY), names)
-    for count, usual, names in _minorities(nodes, lambda node: str(len(node.allotment.slots) or "")):
+    for count, usual, names in _minorities(nodes, slots):
         advice = "Parallelism that assumes equal nodes will break. --num-gpus takes the same number of each."
         yield on_nodes(warning("uneven", f"slots in use: {count}, and {usual} on the other nodes", advice), names)
     if any(node.facts.gpus for node in nodes):

@@ -25,7 +25,8 @@ class EnvAction(TextEnum):
 class EnvEdit:
     name: str
     action: EnvAction
-    value: str
+    # Kept out of tracebacks that show locals, as it may be a secret.
+    value: str = field(repr=False)
     # Fit to show: "your shell", "./.deepspeed_env line 3", "--env".
     origin: str
     # Whether `$VAR` and a leading `~` expand from the node's environment.

@@ -120,7 +120,7 @@ def read_flags(nodes: NodeOptions, values: dict[str, Any]) -> tuple[NodeOptions,
     from clusterconsole.backends.launch.flags import spec_options
 
     options: dict[str, Any] = {}
-    if values["job"] is not None:
+    if values["job"]:
         from clusterconsole.backends.launch import jobfile
 
         job = jobfile.load(values["job"])

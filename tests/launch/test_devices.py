@@ -146,7 +146,7 @@ def test_beside_a_lost_gpu_the_others_are_named_by_uuid():
 
 def test_more_slots_than_gpus_are_refused():
     assert "8 slots are asked for, and the node has 7 GPUs" in allot(gpus(7), slots=8).refusal
-    assert "asks for 4 slots, and there are only 2" in allot(gpus(8), slots=2, count=4).refusal
+    assert "asks for 4 slots, and the node has only 2" in allot(gpus(8), slots=2, count=4).refusal
     assert allot(gpus(7), slots=8).allotment.cells()[7].state is DeviceState.FAILED
     assert allot(gpus(4), slots=8, count=2).refusal == ""
 

@@ -6,12 +6,13 @@ import pytest
 
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.launch.defaults import new_spec
-from clusterconsole.backends.launch.describe import node_plan_lines, plan_record
+from clusterconsole.backends.launch.describe import plan_record
 from clusterconsole.backends.launch.envfile import parse_env
 from clusterconsole.backends.launch.envflags import parse_edit
 from clusterconsole.backends.launch.environment import Overridden
 from clusterconsole.backends.launch.secrets import MASK, is_secret, masked_argv
 from clusterconsole.backends.launch.spec import EnvAction
+from clusterconsole.console.preview import show_plan
 from tests.launch.rig import edits, local_nodes, messages, program
 from tests.support.tools import need_shared
 
@@ -130,7 +131,7 @@ async def test_a_venv_script_gives_the_interpreter_unless_one_was_named(tmp_path
     assert "does not exist" in messages(missing.failures)["venv_script"]
 
 
-async def test_secrets_reach_the_plan_and_nothing_that_is_shown(tmp_path):
+async def test_secrets_reach_the_plan_and_nothing_that_is_shown(tmp_path, capsys):
     env = (
         *edits("HF_TOKEN=s3cr3t1", "HF_TOKEN=s3cr3t2", "PROXY=http://me:s3cr3t3@p"),
         *parse_env("H=B $HF_TOKEN\nPASSWORD=a$s3cr3t6", "f"),
@@ -138,8 +139,10 @@ async def test_secrets_reach_the_plan_and_nothing_that_is_shown(tmp_path):
     async with local_nodes(tmp_path, n1={"AWS_SECRET_ACCESS_KEY": "s3cr3t4"}) as nodes:
         preview = await nodes.preview("train.py", "--api-key", "s3cr3t5", env=env)
     assert preview.plan.nodes[0].env["H"] == "B s3cr3t2"
-    shown = [json.dumps(plan_record(preview)), *node_plan_lines(preview, "n1"), repr(preview.nodes["n1"].variables)]
-    assert "s3cr3t" not in "".join(shown) and MASK in shown[0]
+    show_plan(preview, as_json=False)
+    shown = [json.dumps(plan_record(preview)), capsys.readouterr().out, repr(preview.nodes["n1"].variables)]
+    shown += [repr(preview.spec.env), repr(preview.plan.nodes[0]).partition("ranks=")[0]]
+    assert "s3cr3t" not in "".join(shown) and MASK in shown[0] and MASK in shown[1]
 
 
 def test_what_looks_like_a_secret():

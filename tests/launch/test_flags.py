@@ -66,6 +66,7 @@ def test_the_vendor_flag_knows_every_vendor():
     [
         ("launch", "no script"),
         ("launch --python= x", "--python is empty"),
+        ("launch --job= x", "--job is empty"),
         ("launch --env-file none x", "none: cannot read the env file"),
         ("launch --stop-grace nan x", "not a number of seconds"),
         ("launch --bind-core-list 0,0 x", "twice"),

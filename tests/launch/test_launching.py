@@ -41,6 +41,7 @@ def test_arguments_values_and_the_directory_arrive_byte_for_byte(cli, make_site,
 def test_the_plan_that_is_printed_is_the_one_that_runs_on_uneven_nodes(make_site, recorder, tmp_path):
     site = make_site(2)
     site.lab.hostfile.write_text("node0001 slots=1\nnode0002 slots=3\n")
+    (site.lab.home("node0001") / ".bashrc").write_text("echo Welcome to the cluster\n")
     (tmp_path / ".deepspeed_env").write_text("CACHE=~/cache\n")
     flags = ("--exclude", "node0002:1", "--log-dir", "logs", "--env", "HF_TOKEN=s3cr3t", recorder, "x")
     plan = site.json("launch", "--dry-run", *flags)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from clusterconsole.backends.facts import IbPort, NodeFacts
-from tests.launch.rig import edits, local_nodes, messages
+from tests.launch.rig import edits, local_nodes, messages, program
 from tests.support.tools import need_namespaces, need_program
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,10 @@ def reached_at(address):
 
 @pytest.mark.parametrize("ssh_address", [DATA["n1"], MANAGEMENT, "127.0.0.1"])
 async def test_the_address_is_one_that_every_node_reaches(tmp_path, wrappers, ssh_address):
-    async with local_nodes(tmp_path, 2, wrappers, n1=reached_at(ssh_address)) as nodes:
+    for missing in ("hostname", "ip", "ifconfig"):
+        program(tmp_path / "bin" / missing, "#!/bin/sh\nexit 127\n")
+    own = {**reached_at(ssh_address), "PATH": f"{tmp_path}/bin:/usr/bin:/bin"}
+    async with local_nodes(tmp_path, 2, wrappers, n1=own) as nodes:
         preview = await nodes.preview()
     assert preview.ready and preview.plan.master_addr == DATA["n1"]
 

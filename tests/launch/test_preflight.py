@@ -1,7 +1,6 @@
 """Real agents on this machine. Their GPUs, adapters and health are simulated."""
 
 import asyncio
-import os
 import socket
 import sys
 from collections import Counter
@@ -170,11 +169,11 @@ async def test_a_restart_keeps_the_size_of_each_place(tmp_path):
 
 
 async def test_a_spare_that_hangs_does_not_hold_up_the_launch(tmp_path):
-    os.mkfifo(tmp_path / "never")
-    (tmp_path / "activate").write_text(f"read line < {tmp_path}/never\n")
+    (tmp_path / "activate").write_text("until [ -e previewed ]; do sleep 0.02; done\n")
     async with local_nodes(tmp_path, 2) as nodes:
         overrides = (NodeOverride("n2", venv_script=str(tmp_path / "activate")),)
         preview = await nodes.preview(selection={"num_nodes": 1}, overrides=overrides)
+        (tmp_path / "previewed").touch()
     assert preview.ready and (preview.nodes["n2"].role, preview.nodes["n2"].environment) == ("spare", None)
 
 
