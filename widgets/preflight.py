@@ -28,11 +28,8 @@ def target_rows(plan: LaunchPlan) -> list[tuple[str, Line | str | None]]:
 def readiness(preview: Preview) -> Line:
     if not preview.ready or not preview.plan:
         first, *others = [finding.text for finding in preview.failures] or ["there is no plan"]
-        return [
-            (f"{glyphs.FAIL[0]} Not ready", "fail bold"),
-            (f" (+{len(others)})" * bool(others), "fail"),
-            f": {first}",
-        ]
+        count = f", {units.count(len(others) + 1, 'problem')}" if others else ""
+        return [(f"{glyphs.FAIL[0]} Not ready{count}", "fail bold"), f": {first}"]
     mark, role = glyphs.WARN if preview.warnings else glyphs.OK
     doubts = f" with {units.count(len(preview.warnings), 'warning')}" if preview.warnings else ""
     return [(f"{mark} Ready{doubts}", f"{role} bold"), f": {plan_summary(preview.plan)}"]

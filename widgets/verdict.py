@@ -19,7 +19,7 @@ MAX_NODE_WARNINGS = 4
 _folded = functools.lru_cache(maxsize=4)(fold)
 
 
-def job_headline(job: JobStatus, now: float, *, brief: bool) -> Line:
+def job_headline(job: JobStatus, now: float, note: Line, *, brief: bool) -> Line:
     mark, role = glyphs.glyph(job.state)
     word = str(job.state)
     if not job.state.ended and (endings := {part.ending for part in job.parts if part.ending}):
@@ -37,6 +37,7 @@ def job_headline(job: JobStatus, now: float, *, brief: bool) -> Line:
         ("" if brief else f" {job.id}", "dim"),
         (f"   {mark} {word.upper()}", f"{role} bold"),
         "" if job.state is JobState.UNKNOWN else f" {'after' if job.state.ended else 'for'} {lasted}",
+        *note,
         "   ",
         *joined([(fact, "dim")] for fact in facts if fact),
     ]

@@ -28,8 +28,10 @@ class SharedAgent:
 
     def __init__(self, hardware: Hardware, send: Send, hang_up: Callable[[], object]) -> None:
         self.agent = Agent(send, _node_environment(hardware))
-        self.agent.provide(System, SimulatedSystem(self.agent, hardware))
-        self.agent.provide(Bench, SimulatedBench(self.agent, hardware))
+        system: System = SimulatedSystem(self.agent, hardware)
+        bench: Bench = SimulatedBench(self.agent, hardware)
+        self.agent.provide(System, system)
+        self.agent.provide(Bench, bench)
         self._hang_up = hang_up
         send(MARKER)
 

@@ -28,8 +28,10 @@ START_LIMIT_S = 120.0
 END_LIMIT_S = 60.0
 
 # What else the demo's process might inherit would steer it: a scheduler, pdsh, an ssh agent, a GPU mask, tokens.
-_KEPT_VARIABLES = ("PATH", "TERM", "COLOR", "NO_COLOR", "COLUMNS", "LINES", "LANG", "LC_", "TZ", "TMUX", "TMPDIR")
-_KEPT_VARIABLES += ("USER", "LOGNAME", "SHELL", "EDITOR", "VISUAL", "TEXTUAL", "LD_LIBRARY_PATH", "PYTHON", "PYTEST_")
+_KEPT_VARIABLES = (
+    *("PATH", "TERM", "COLOR", "NO_COLOR", "COLUMNS", "LINES", "LANG", "LC_", "TZ", "TMUX", "TMPDIR"),
+    *("USER", "LOGNAME", "SHELL", "EDITOR", "VISUAL", "TEXTUAL", "LD_LIBRARY_PATH", "PYTHON", "PYTEST_"),
+)
 
 
 class DemoCluster:

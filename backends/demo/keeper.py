@@ -27,8 +27,8 @@ from clusterconsole.backends.demo.server import Credentials, serve
 # Threads of one process take turns, and with many more agents than this, logins starve.
 NODES_PER_SERVER = 256
 NODES_WITH_OWN_PROCESS = 32
-# The simulation must not take the CPU from the console that shows it.
-NICENESS = 10
+# The console that shows the simulation comes first. Much more than this, and on a busy machine the nodes starve.
+NICENESS = 3
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 

@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from clusterconsole.backends.jobs.lines import ChunkKind, LogChunk
 from clusterconsole.backends.paths import cache_dir
@@ -76,7 +76,8 @@ class Block:
     @classmethod
     def unpack(cls, first_line: int, packed: bytes) -> Block:
         (count,), start = _HEADER.unpack_from(packed), _HEADER.size
-        times, sources, ends, notes = columns = [array(code) for code in _COLUMN_TYPES]
+        columns: list[array[Any]] = [array(code) for code in _COLUMN_TYPES]
+        times, sources, ends, notes = columns
         for column in columns:
             column.frombytes(packed[start : (start := start + count * column.itemsize)])
         return cls(first_line, times, sources, ends, notes, packed[start:])

@@ -20,7 +20,7 @@ def demo_command(nodes: int) -> int:
     SSH, the agents, the checks and the job's processes are real, and run on this machine. The GPUs and InfiniBand are
     simulated. Your settings and SSH files are not used, and nothing is left behind.
     """
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise InputError("the demo needs a terminal", "Run it without a pipe or a redirection; over ssh, add -t.")
 
     from clusterconsole.backends.demo.cluster import DemoCluster

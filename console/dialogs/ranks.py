@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
@@ -33,7 +34,7 @@ class RanksDialog(Dialog[int]):
     ]
 
     def __init__(self, job: JobStatus, ddp: Sequence[RankDdp], victims: Collection[int]) -> None:
-        super().__init__(f"Ranks of {job.name}", classes="-large")
+        super().__init__(f"Ranks of {job.name} at {units.moment(time.time())}", classes="-large")
         self._ranks = {rank.rank: (part, rank) for part in job.parts for rank in part.ranks}
         self._ddp = {entry.rank: entry for entry in ddp}
         self._victims = frozenset(victims)
@@ -70,7 +71,7 @@ class RanksDialog(Dialog[int]):
         state = rank_state(part, rank, self._victims)
         ending = "" if self._ddp or state == "done" else exit_text(rank.exit_code)
         gpu = units.UNKNOWN if rank.gpu_index is None else str(rank.gpu_index)
-        cells: list[Cell] = [str(number), part.node, gpu, [MARKS[state], f" {state} ", (ending, "dim")]]
+        cells: list[Cell] = [str(number), part.node, gpu, [MARKS[state], (f" {state} ", ""), (ending, "dim")]]
         if not (ddp := self._ddp.get(number)):
             return [*cells, (f"pid {rank.pid}" if rank.pid else "", "dim")]
         times = (ddp.forward_ms, ddp.backward_ms, ddp.communication_ms)
@@ -89,7 +90,7 @@ class RanksDialog(Dialog[int]):
             "steps": ddp.steps,
             "buckets": ddp.bucket_sizes,
         }
-        known = ([(f"{name} ", "dim"), str(value)[:200]] for name, value in settings.items() if value is not None)
+        known = ([(f"{name} ", "dim"), (str(value)[:200], "")] for name, value in settings.items() if value is not None)
         return [(f"Rank {number}  ", "label"), *joined([*known, *([(how, "warn")] for how in ddp.differs)])]
 
 

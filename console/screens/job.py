@@ -16,7 +16,7 @@ from clusterconsole.backends.jobs.diagnosis.ddp import ddp_ranks
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
 from clusterconsole.backends.jobs.status import JobState, JobStatus
 from clusterconsole.console.dialogs.ranks import RanksDialog, StacksDialog
-from clusterconsole.console.screens.job_actions import once, relaunch_job, stop_job
+from clusterconsole.console.screens.job_actions import RELAUNCH, STACKS, once, relaunch_job, stop_job, under_way
 from clusterconsole.console.screens.reading import ReadingScreen
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line
@@ -84,7 +84,7 @@ class JobScreen(ReadingScreen):
         if not (job := self.job):
             self._headline.show([[("Jobs › ", "dim"), (self.job_id, "bold"), ("   asking its nodes…", "dim")]])
             return
-        headline = job_headline(job, time.time(), brief=self.is_compact)
+        headline = job_headline(job, time.time(), under_way(self, RELAUNCH, STACKS), brief=self.is_compact)
         progress = [metrics_line(self.metrics.latest)] if self.is_compact and not self.verdict else []
         self._headline.show([headline, *filter(None, progress)])
         self._ranks.show(job, self.verdict.victims if self.verdict else (), self.fleet)
@@ -124,7 +124,7 @@ class JobScreen(ReadingScreen):
             if await relaunch_job(self, self.job_id) and self.is_attached:
                 self._follow(None)
 
-        once(self, "relaunch the job", relaunch)
+        once(self, RELAUNCH, relaunch)
 
     def action_why(self) -> None:
         self.set_focus(self._reasons)
@@ -152,7 +152,7 @@ class JobScreen(ReadingScreen):
                 if not await self.ask(StacksDialog(self.job.name, groups)):
                     return
 
-        once(self, "collect the stacks", show)
+        once(self, STACKS, show)
 
     def action_history(self) -> None:
         self._whole = True
@@ -188,6 +188,11 @@ class JobScreen(ReadingScreen):
                 self._warnings, read = await asyncio.to_thread(job_warnings, job) if job else [], job
             await asyncio.sleep(max(LOOK_AGAIN_S, REST_FACTOR * (time.monotonic() - began)))
 
+    async def _update_list(self) -> None:
+        """Left to itself, the list of jobs is some seconds behind, and so are the screens that show it."""
+        if self.job and not any((job.id, job.state) == (self.job_id, self.job.state) for job in self.fleet.jobs):
+            await self.backend.call(lambda cluster: cluster.monitor.read_jobs())
+
     async def _goes_on(self) -> bool:
         """The list of jobs is a little behind, so the nodes have the last word."""
         listed = next((job for job in self.fleet.jobs if job.id == self.job_id), None)
@@ -206,6 +211,8 @@ class JobScreen(ReadingScreen):
             if self._first_node:
                 self.logs.choose(Showing.NODE, node=self._first_node)
                 self._first_node = None
+        if not before or before.state is not job.state:
+            self.attempt("list the jobs", self._update_list, group="list")
         if job.state in (JobState.FAILED, JobState.UNKNOWN) or job.stalled_s >= FLAG_AFTER_S:
             self._explain(job)
         else:

@@ -19,11 +19,21 @@ from clusterconsole.widgets.preflight import doubt_lines, target_rows
 # After a question has been open for this long, the nodes are checked again before the job starts.
 PREVIEW_LASTS_S = 20.0
 
+LAUNCH, RELAUNCH, STACKS = "launch the job", "relaunch the job", "collect the stacks"
+_DOING = {LAUNCH: "launching", RELAUNCH: "relaunching", STACKS: "collecting stacks"}
+
 
 def once(screen: ConsoleScreen, what: str, work: Callable[[], Awaitable[object]]) -> None:
     """As `attempt`, but a second key press does not start it again, and leaving the screen does not cut it short."""
-    if not any(worker.group == what and not worker.is_finished for worker in screen.workers):
+    if not under_way(screen, what):
         screen.console_app.attempt(what, work, group=what)
+        screen.refresh_view()
+
+
+def under_way(screen: ConsoleScreen, *whats: str) -> Line:
+    """For a headline, while work of `once` waits for the nodes."""
+    running = (worker.group for worker in screen.workers if worker.group in whats and not worker.is_finished)
+    return [(f"   {_DOING[what]}…", "accent") for what in running]
 
 
 async def stop_job(screen: ConsoleScreen, job_id: str) -> None:

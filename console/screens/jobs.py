@@ -17,11 +17,11 @@ from clusterconsole.backends.state import JobBrief
 from clusterconsole.console.dialogs.base import AskText
 from clusterconsole.console.screens.base import ConsoleScreen
 from clusterconsole.console.screens.job import JobScreen
-from clusterconsole.console.screens.job_actions import once, relaunch_job, stop_job
+from clusterconsole.console.screens.job_actions import RELAUNCH, once, relaunch_job, stop_job, under_way
 from clusterconsole.console.screens.logfile import LogfileScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
-from clusterconsole.widgets.glyphs import glyph
+from clusterconsole.widgets.glyphs import WARN, glyph
 from clusterconsole.widgets.ink import Line, joined
 from clusterconsole.widgets.panes import Pane
 from clusterconsole.widgets.table import Cell, Column, Table
@@ -98,7 +98,9 @@ class JobsScreen(ConsoleScreen):
         counts = [(state, sum(job.state is state for job in jobs)) for state in JobState]
         tally = joined(([glyph(state), f" {count} {state}"] for state, count in counts if count), "   ")
         note = [("   /" + self._filter, "warn")] if self._filter else []
-        self._headline.show([[(units.count(len(jobs), "job"), "bold"), "   ", *tally, *note]])
+        self._headline.show(
+            [[(units.count(len(jobs), "job"), "bold"), "   ", *tally, *note, *under_way(self, RELAUNCH)]]
+        )
         name_width = min(28, max([4, *(len(job.name) for job in self._jobs.values())]))
         cause_width = min(24, max([5, *(len(job.cause or "") for job in self._jobs.values())]))
         self._table.columns = [
@@ -151,7 +153,7 @@ class JobsScreen(ConsoleScreen):
                 await open_job(self.console_app, job.id)
 
         job = self._current
-        once(self, "relaunch the job", relaunch)
+        once(self, RELAUNCH, relaunch)
 
     def action_filter(self) -> None:
         async def ask() -> None:
@@ -176,10 +178,10 @@ class JobsScreen(ConsoleScreen):
         job, now = self._jobs[job_id], time.time()
         if job_id not in self._node_sets:
             self._node_sets[job_id] = fold(job.nodes)
-        mark = glyph(job.state)
+        mark, word = (WARN, "stalled") if job.stalled else (glyph(job.state), job.state)
         ran_s = job.ended_at - job.created_at if job.ended_at else None
         return [
-            [mark, (f" {job.state}", "dim" if job.state in (JobState.SUCCEEDED, JobState.STOPPED) else mark[1])],
+            [mark, (f" {word}", "dim" if job.state in (JobState.SUCCEEDED, JobState.STOPPED) else mark[1])],
             job.name,
             (job.id, "dim"),
             units.duration(now - job.created_at),

@@ -19,7 +19,7 @@ from clusterconsole.console.dialogs.variable import VariableDialog
 from clusterconsole.console.launch_form import FIELDS, YOU, Draft, Field
 from clusterconsole.console.screens import launch_actions
 from clusterconsole.console.screens.base import ConsoleScreen
-from clusterconsole.console.screens.job_actions import once
+from clusterconsole.console.screens.job_actions import LAUNCH, once, under_way
 from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.device_grid import DevicesPane
@@ -123,7 +123,9 @@ class LaunchScreen(ConsoleScreen):
         spec = draft.changed(ignore=tuple(dict.fromkeys((*draft.spec.ignore, *ignoring)))).spec
         self._recheck_at = float("inf")
         try:
-            preview = await self.backend.call(lambda cluster: cluster.jobs.preview(spec, selection=draft.selection))
+            preview: Preview = await self.backend.call(
+                lambda cluster: cluster.jobs.preview(spec, selection=draft.selection)
+            )
         except ClusterConsoleError as error:
             self._show_result(draft, None, str(error))
             raise
@@ -149,7 +151,7 @@ class LaunchScreen(ConsoleScreen):
             verdict = readiness(self.preview)
         roles = roles_line(self.preview) if self.preview and self.preview.ready else []
         checking = [("   checking…", "accent")] if self.preview and self._checked is not self.draft else []
-        self._headline.show([[*verdict, *checking, "   ", *roles]])
+        self._headline.show([[*verdict, *(under_way(self, LAUNCH) or checking), "   ", *roles]])
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         on_grid, on_variable = self._devices.has_focus_within, self._variables.has_focus_within
@@ -174,7 +176,7 @@ class LaunchScreen(ConsoleScreen):
         self.action_toggle_device()
 
     def action_launch(self) -> None:
-        once(self, "launch the job", lambda: launch_actions.launch(self))
+        once(self, LAUNCH, lambda: launch_actions.launch(self))
 
     def action_edit(self) -> None:
         if self._variables.has_focus_within:
@@ -285,7 +287,7 @@ class LaunchScreen(ConsoleScreen):
             return
         # A node that was not asked has no environment, and the user's edits should stay in view.
         asked = next((node for node in (preview.nodes[name], *preview.nodes.values()) if node.environment), None)
-        self._variables.show(asked and asked.name, asked.variables if asked else ())
+        self._variables.show(asked.name if asked else None, asked.variables if asked else ())
         plan = preview.plan
         node = next((node for node in plan.nodes if node.node == name), None) if plan else None
         if plan and node:

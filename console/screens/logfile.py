@@ -26,7 +26,7 @@ class LogfileScreen(ReadingScreen):
         return f"{self._pattern.rpartition('/')[2].removesuffix('.log')}-merged"
 
     def compose_body(self) -> ComposeResult:
-        headline = [("Jobs › ", "dim"), (self._pattern, "bold"), ("   on ", "dim"), fold(self.logs.nodes)]
+        headline = [("Jobs › ", "dim"), (self._pattern, "bold"), ("   on ", "dim"), (fold(self.logs.nodes), "")]
         yield TextView([headline], wraps=False, classes="headline")
         yield Deck(self.training, self.logs)
 

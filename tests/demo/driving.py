@@ -40,7 +40,7 @@ async def settled(console):
     await console.until(
         lambda: (
             getattr(console.app.screen, "draft", None)
-            and not any(text in console.text for text in ("Asking the nodes", "checking…"))
+            and not any(text in console.text for text in ("Asking the nodes", "checking…", "launching…"))
         ),
         "preflight's answer",
     )
