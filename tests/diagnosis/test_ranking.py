@@ -68,6 +68,7 @@ SCENES = {
     "an echo, and a rank that we ended": ([echo(), CUT_SHORT, CUT_SHORT], None, "peer-closed"),
     "an early exit that is reaped late": ([echo(1), Rank(exit=0, at=1.5), echo(1)], 1, "early-exit"),
     "an early exit that had not finished": ([echo(), Rank(exit=None, progress=hooked(5, left=True))], 1, "early-exit"),
+    "an early exit that aborted on its way out": ([echo(), Rank(exit=-6, progress=hooked(5, left=True))], 1, "early-exit"),
     "an early exit before timeouts": ([timeout(0, 9, at=9), Rank(exit=0)], 1, "early-exit"),
     "an exit before the rendezvous": ([Rank(exit=0), Rank(NO_MASTER, at=9), Rank(NO_MASTER, at=9)], 0, "early-exit"),
     "all but one leave": ([echo(), Rank(exit=0), Rank(exit=0)], None, "early-exit"),

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from clusterconsole.backends.jobs.diagnosis.hangs import timed_out
 from clusterconsole.backends.jobs.diagnosis.parts import lost_nodes, part_failure
-from clusterconsole.backends.jobs.diagnosis.reading import SIGTERM, describe_exit, fatal_signal
+from clusterconsole.backends.jobs.diagnosis.reading import SIGABRT, SIGTERM, describe_exit, fatal_signal
 from clusterconsole.backends.jobs.diagnosis.scene import (
     Conclusion,
     Scene,
@@ -155,7 +155,10 @@ def _minority(scene: Scene, reporters: Sequence[Witness]) -> tuple[Witness, ...]
 
 
 def _silent_failures(scene: Scene) -> list[Witness]:
-    return [each for each in scene.witnesses if each.exit_code and each.role in (None, Role.TEARDOWN)]
+    """A script that ends without destroying its process group may abort as Python shuts down. That is an exit."""
+    failed = (each for each in scene.witnesses if each.exit_code and each.role in (None, Role.TEARDOWN))
+    is_echoed = any(each.role is Role.ECHO for each in scene.witnesses)
+    return [each for each in failed if not (is_echoed and each.has_left and fatal_signal(each.exit_code) == SIGABRT)]
 
 
 def _first_complaint_at(scene: Scene, *roles: Role) -> float:
@@ -199,10 +202,10 @@ def _early_exit(scene: Scene) -> Conclusion | None:
 
 
 def _left(scene: Scene) -> Conclusion | None:
-    """It had left the process group without an error, and was still shutting down when we ended it."""
+    """It had left the process group without an error, and did not get to the end of shutting down."""
     gone = tuple(each for each in scene.witnesses if each.finding is None and each.has_left)
-    first = scene.first_failure
-    if len(gone) != 1 or first is None or first.role is not Role.ECHO:
+    first = earliest(each for each in scene.witnesses if each.role is Role.ECHO)
+    if len(gone) != 1 or first is None:
         return None
     return _finished_early(scene, gone, (f"rank {gone[0].rank} had left the process group", testimony(first)[0]))
 
