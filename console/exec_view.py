@@ -7,6 +7,7 @@ import json
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 
 from clusterconsole.backends.cluster.facade import Cluster
 from clusterconsole.backends.cluster.folding import OutputGroup, diff_lines, fold_results
@@ -28,8 +29,9 @@ class Layout(enum.Enum):
 
 
 class ExecView:
-    def __init__(self, cluster: Cluster, layout: Layout, *, labels: bool) -> None:
+    def __init__(self, cluster: Cluster, names: Sequence[str], layout: Layout, *, labels: bool) -> None:
         self._cluster = cluster
+        self._names = names
         self._layout = layout
         self._labels = labels
         self._printer = Printer(self._on_broken_output)
@@ -43,7 +45,7 @@ class ExecView:
         await self._interrupts.during(
             self._cluster.shell.run(
                 command,
-                self._cluster.names,
+                self._names,
                 timeout_s=timeout_s,
                 fanout=fanout,
                 keep_output=self._layout is not Layout.LINES,
@@ -51,9 +53,7 @@ class ExecView:
                 on_result=self._on_result,
             )
         )
-        results = [
-            self._results.get(name) or CommandResult(name, None, error="not started") for name in self._cluster.names
-        ]
+        results = [self._results.get(name) or CommandResult(name, None, error="not started") for name in self._names]
         if self._layout is Layout.JSON:
             self._printer.writer.write(1, json.dumps({"nodes": list(map(_json, results))}, indent=2).encode() + b"\n")
         elif self._layout is not Layout.LINES:
@@ -108,7 +108,7 @@ class ExecView:
             self._printer.message(advice)
 
     def _name_pending(self) -> None:
-        pending = fold(name for name in self._cluster.names if name not in self._results)
+        pending = fold(name for name in self._names if name not in self._results)
         self._printer.message(f"clusterconsole: interrupted; still pending: {pending}. Ending the command there.")
 
     def _on_broken_output(self, error: OSError) -> None:

@@ -35,7 +35,19 @@ class CopyProgress:
 
 class Shell:
     def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         self._pool = cluster.pool
+
+    async def chosen_names(self) -> Sequence[str]:
+        """Excluded nodes too, since commands are how they get repaired. --num-nodes takes the first of the others."""
+        names, count = self._cluster.names, self._cluster.selection.num_nodes
+        if count is None:
+            return names
+        excluded = {entry.node for entry in await self._cluster.triage.exclusions() if entry.gpu_uuid is None}
+        names = tuple(name for name in names if name not in excluded)
+        if len(names) < count:
+            raise InputError(f"--num-nodes asks for {count} nodes, but only {len(names)} are not excluded")
+        return names[:count]
 
     async def run(
         self,

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import time
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from clusterconsole.backends.transport.bundle import agent_argv, agent_command
 from clusterconsole.backends.transport.failures import NeedsSystemSsh, no_ssh_client
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from clusterconsole.backends.transport.native.client import NativeClient
 
 MAX_JUMPS = 8
-# fail2ban and sshd itself lock out an address that keeps failing to log in.
-REFUSAL_KEPT_S = 240.0
 
 _JUMP = re.compile(r"(?:ssh://)?(?:(.+)@)?(?:\[(.+)\]|([^:]+))(?::(\d+))?")
 
@@ -47,19 +44,12 @@ class Way:
     because: str | None = None
 
 
-class _Refusal(NamedTuple):
-    failure: Failure
-    round: int
-    until: float
-
-
 class Connector:
     def __init__(self, options: TransportOptions) -> None:
         self.prompts = Prompts()
         self.ways: dict[str, Way] = {}
         self._options = options
         self._positions: dict[str, int] = {}
-        self._refusals: dict[str, _Refusal] = {}
         self._srun = Srun(options.slurm_job)
         self._tickets: Once[bool] = Once()
         self._native: NativeClient | None = None
@@ -139,15 +129,8 @@ class Connector:
         return ssh_options(target, self._options, self._positions.get(target.name, 0))
 
     async def _over_ssh(self, target: Target, command: str) -> CommandPipe:
-        refusal = self._refusals.get(target.name)
-        if refusal and refusal.round == self.prompts.round and time.monotonic() < refusal.until:
-            raise refusal.failure.with_traceback(None)
-        try:
+        with self.prompts.refusals.of_node(target):
             return await self._choose_and_start(target, command)
-        except Failure as failure:
-            if failure.step in (Step.HOST_KEY, Step.LOGIN):
-                self._refusals[target.name] = _Refusal(failure, self.prompts.round, time.monotonic() + REFUSAL_KEPT_S)
-            raise
 
     async def _choose_and_start(self, target: Target, command: str) -> CommandPipe:
         config = await self._resolver.resolve(target.host, self._flags(target))

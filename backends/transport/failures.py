@@ -26,6 +26,11 @@ class KeyToConfirm(Failure):
         self.key = key
 
 
+class AtJumpHost(Failure):
+    def __init__(self, host: str, failure: Failure) -> None:
+        super().__init__(failure.step, f"jump host {host}: {failure.reason}", failure.advice)
+
+
 class NeedsSystemSsh(Failure):
     def __init__(self, feature: str) -> None:
         super().__init__(Step.CONFIG, f"only the system's ssh can do this: {feature}", "Leave out --transport.")
@@ -96,6 +101,13 @@ def login_refused(user: str, said: str = "") -> Failure:
     if os.environ.get("SLURM_JOB_ID"):
         advice += " Where SSH to compute nodes is forbidden, use --transport srun."
     return Failure(Step.LOGIN, f"login refused for {user}{_aside(said)}", advice)
+
+
+def login_cut_off(said: str) -> Failure:
+    """Not a refusal, so it is tried again soon."""
+    return Failure(
+        Step.CONNECTION, f"the connection was lost during the login{_aside(said)}", "Is the node restarting?"
+    )
 
 
 def login_stalled(seconds: float) -> Failure:

@@ -14,6 +14,7 @@ from clusterconsole.backends.plaintext import one_line, plain
 from clusterconsole.backends.transport.asker import Asker, UnknownKey
 from clusterconsole.backends.transport.deadline import within
 from clusterconsole.backends.transport.failures import KeyToConfirm
+from clusterconsole.backends.transport.refusals import Refusals
 from clusterconsole.backends.transport.sshconfig.values import SshConfig
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Prompts:
     def __init__(self) -> None:
         self.asker: Asker | None = None
         self.host_keys = HostKeyQuestions(self)
+        self.refusals = Refusals()
         self.one_question = asyncio.Lock()
         # Counts the times that the user has asked to be asked again.
         self.round = 0
@@ -57,6 +59,7 @@ class Prompts:
 
     def ask_again(self) -> None:
         self.round += 1
+        self.refusals.clear()
         self.host_keys.declined.clear()
         for account in self._accounts.values():
             account.closed, account.refusals, account.may_ask = None, 0, True
@@ -145,9 +148,7 @@ class Dialogue:
         return bool(self._given)
 
     async def answer(self, prompt: str, *, echo: bool = False) -> str | None:
-        if self.problem is None:
-            answer = await self.waiting_for(self._answer(prompt, echo))
-        return None if self.problem else answer
+        return None if self.problem else await self.waiting_for(self._answer(prompt, echo))
 
     async def waiting_for(self, user: Awaitable[T]) -> T:
         self.resumed_at = math.inf
@@ -189,14 +190,14 @@ class Dialogue:
         is_again = question in self._given
         if account.closed:
             self.problem = account.closed
-        elif question in account.answers and not is_again:
-            self._given[question] = account.answers[question]
-        elif self._typed[question] >= self._tries or not account.may_ask:
-            self.problem = "the password or code was not accepted" if is_again else "no password or code was given"
-        elif answer := await self._prompts.secret(f"{'Refused. ' if is_again else ''}{prompt}", echo=echo):
-            self._given[question] = answer
+            return None
+        answer = None if is_again else account.answers.get(question)
+        if answer is None and account.may_ask and self._typed[question] < self._tries:
+            answer = await self._prompts.secret(f"{'Refused. ' if is_again else ''}{prompt}", echo=echo) or None
+            account.may_ask = answer is not None
             self._typed[question] += 1
-        else:
-            account.may_ask = False
+        if answer is None:
             self.problem = "the password or code was not accepted" if is_again else "no password or code was given"
-        return self._given.get(question)
+        else:
+            self._given[question] = answer
+        return answer

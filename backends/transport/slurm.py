@@ -6,6 +6,7 @@ import asyncio
 import os
 import re
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,7 +23,11 @@ STEP_LIMIT_S = 60.0
 STEPS_AT_ONCE = 32
 
 # srun takes its defaults from the job's variables, such as the number of tasks, and each step gets its own mask.
-_JOB_VARIABLE = re.compile(r"(SLURM_(?!CONF|JWT|CLUSTERS)|SLURMD_|SRUN_).*|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
+_JOB_VARIABLE = re.compile(
+    r"(SLURM_(?!CONF|JWT|CLUSTER|SUBMIT_|ARRAY_|RESTART_)|SLURMD_|SRUN_).*|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+# srun makes these describe its one-node step, but scripts read them as the job's.
+_RESTORED_VARIABLES = ("SLURM_JOB_NAME", "SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NNODES")
 # These would tell Lightning, DeepSpeed and others that each rank is task 0 of 1.
 _STEP_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE")
 # srun kills its step if a write fails, so a second `cat` takes over when we are gone. The shell itself ends at once.
@@ -65,10 +70,10 @@ class Srun:
             raise Failure(Step.NAME, f"the node is not in the Slurm allocation {self._job}", advice)
         # Without --unbuffered, output waits for a newline. With it, stdout is a terminal, which commands would notice.
         way = ["--unbuffered"] if is_agent else [f"--chdir={os.path.expanduser('~')}"]
-        # Where the job was given GPUs by the task, a step gets only one task's unless it asks.
-        way += [f"--gres=gpu:{gpus[node]}"] if gpus[node] else []
+        way += [f"--gpus={gpus[node]}"] if gpus[node] else []
         unset = [word for name in _STEP_VARIABLES for word in ("-u", name)]
-        argv = [*self.argv(node), *way, "env", *unset, *argv]
+        restored = [f"{name}={os.environ[name]}" for name in _RESTORED_VARIABLES if name in os.environ]
+        argv = [*self.argv(node), *way, "env", *unset, *restored, *argv]
         environment = {name: value for name, value in os.environ.items() if not _JOB_VARIABLE.fullmatch(name)}
         async with self._starting:
             pipe = await ProcessPipe.start(["sh", "-c", _DETACHED, "sh", *argv] if lasting else argv, environment)
@@ -84,24 +89,27 @@ class Srun:
                 raise
 
     def argv(self, node: str) -> list[str]:
-        step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+        step = ["--overlap", "--whole", "--nodes=1", "--ntasks=1", "--mpi=none", "--export=ALL"]
         return ["srun", f"--jobid={self._job}", f"--nodelist={node}", "--job-name=clusterconsole", *step]
 
     async def close(self) -> None:
         await self._allocations.close()
 
     async def _read_allocation(self) -> Mapping[str, int]:
-        """The job's number of GPUs on each of its nodes."""
+        """The job's nodes, and how many GPUs a step must ask for there in order to see all of the job's."""
         if not (self._job or "").isdecimal():
             raise Failure(Step.CONFIG, "srun needs a Slurm allocation", "Run this inside salloc or sbatch.")
         job = await self._scontrol("--details", "show", "job", str(self._job))
         if not re.search(r"^\s*JobState=(RUNNING|CONFIGURING)\b", job, re.MULTILINE):
             raise self._not_running()
+        # By default a step gets the job's share of the node, but not if the GPUs were asked for by the task or in all.
+        in_all = re.search(r"TresPerJob=\S*gpu\S*?[:=](\d+)(?=[,\s])", job)
+        most = int(in_all[1]) if in_all else sys.maxsize if re.search(r"TresPerTask=\S*gpu", job) else 0
         gpus = {}
         for nodes, gres in re.findall(r"^\s*Nodes=(\S+) CPU_IDs=.*?GRES=(\S*)", job, re.MULTILINE):
             count = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)", gres)))
             names = (await self._scontrol("show", "hostnames", nodes)).split() if set(nodes) & set("[,") else [nodes]
-            gpus.update(dict.fromkeys(names, count))
+            gpus.update(dict.fromkeys(names, min(count, most)))
         return gpus
 
     async def _scontrol(self, *arguments: str) -> str:

@@ -48,12 +48,13 @@ def copy_command(nodes: NodeOptions, sources: tuple[str, ...], destination: str,
 
     async def copy() -> int:
         async with nodes.cluster() as cluster:
-            meter, interrupts = _Meter(len(cluster.names)), Interrupts()
+            names = await cluster.shell.chosen_names()
+            meter, interrupts = _Meter(len(names)), Interrupts()
             with contextlib.closing(meter):
                 await interrupts.during(
-                    cluster.shell.copy(archive, destination, cluster.names, fanout=fanout, on_progress=meter.update)
+                    cluster.shell.copy(archive, destination, names, fanout=fanout, on_progress=meter.update)
                 )
-            has_failed = _report(archive, cluster.names, meter.results, as_json)
+            has_failed = _report(archive, names, meter.results, as_json)
             return interrupts.exit_code or int(has_failed)
 
     return asyncio.run(copy())

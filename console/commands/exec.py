@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from clusterconsole.console.commands.options import NodeOptions, Seconds, json_option, node_options
+from clusterconsole.console.commands.options import NodeOptions, json_option, node_options, seconds
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -14,9 +14,10 @@ from clusterconsole.console.commands.options import NodeOptions, Seconds, json_o
 @click.option("-N", "--no-labels", is_flag=True, help="Do not put the node's name before each line.")
 @click.option("-f", "--fanout", type=click.IntRange(1), default=1024, metavar="N", help="At most N nodes at once.")
 @click.option(
-    "-u", "--timeout", "timeout_s", type=Seconds(), help="End the command on a node where it takes longer than this."
+    "-u", "--timeout", "timeout_s", type=seconds, help="End the command on a node where it takes longer than this."
 )
 @click.option("-S", "largest_code", is_flag=True, expose_value=False, hidden=True)
+@click.option("-R", "module", type=click.Choice(["ssh"]), expose_value=False, hidden=True)
 @json_option
 @click.argument("words", nargs=-1, required=True, metavar="[--] COMMAND...")
 def exec_command(
@@ -42,7 +43,7 @@ def exec_command(
 
     async def run() -> int:
         async with nodes.cluster() as cluster:
-            view = ExecView(cluster, layout, labels=not no_labels)
+            view = ExecView(cluster, await cluster.shell.chosen_names(), layout, labels=not no_labels)
             return await view.run(" ".join(words), timeout_s=timeout_s, fanout=fanout)
 
     return asyncio.run(run())

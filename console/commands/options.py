@@ -82,16 +82,11 @@ class NodeOptions:
         return cluster
 
 
-class Seconds(click.ParamType):
-    """A time limit. As for pdsh, 0 is the same as giving none."""
-
-    name = "seconds"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float | None:
-        seconds: float = click.FLOAT.convert(value, param, ctx)
-        if not 0 <= seconds <= MAX_SECONDS:
-            self.fail(f"{value} is not between 0 and {MAX_SECONDS:,} seconds.", param, ctx)
-        return seconds or None
+def seconds(text: str) -> float | None:
+    """A flag's time limit. As for pdsh, 0 is the same as giving none."""
+    if not 0 <= float(text) <= MAX_SECONDS:
+        raise ValueError(f"{text} is not between 0 and {MAX_SECONDS:,} seconds")
+    return float(text) or None
 
 
 _OPTIONS = (
@@ -113,7 +108,7 @@ _OPTIONS = (
         "-t",
         "--connect-timeout",
         "connect_timeout_s",
-        type=Seconds(),
+        type=seconds,
         help="How long to wait for a connection.",
     ),
 )

@@ -51,7 +51,7 @@ class Slurm:
     def run(self, *argv, cwd=None, env=None, check=False):
         argv = [sys.executable, "-m", *argv] if argv[0] == "clusterconsole" else argv
         result = subprocess.run(
-            ["nsenter", "-t", self._init, "-npmu", f"--wd={cwd or self.folder}", *map(str, argv)],
+            ["nsenter", "-t", self._init, "-n", "-p", "-m", "-u", f"--wd={cwd or self.folder}", *map(str, argv)],
             env={**os.environ, "SLURM_CONF": f"{self.folder}/slurm.conf", **(env or {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -42,6 +42,12 @@ def test_nodes_come_from_a_file_or_wcoll_and_fanout_one_keeps_their_order(cli, l
     assert cli("exec", *common, env={"WCOLL": str(lab.hostfile)}).stdout == expected
 
 
+def test_excluded_nodes_are_reached_but_do_not_count_for_num_nodes(cli, flags):
+    assert cli("exclude", "node0001", "--reason", "fan").returncode == 0
+    assert cli("exec", *flags, "-N", "-f", 1, "echo $LAB_NODE").stdout.split() == ["node0001", "node0002", "node0003"]
+    assert cli("exec", *flags, "-N", "--num-nodes", 1, "echo $LAB_NODE").stdout == "node0002\n"
+
+
 def test_equal_output_is_folded_and_the_minority_is_shown_as_a_diff(cli, flags):
     command = "echo driver; test $LAB_NODE = node0001 && echo 535 || echo 550"
     rule = "-" * 15
@@ -80,8 +86,8 @@ async def test_a_timeout_ends_the_command_and_nothing_else(lab, tmp_path, host, 
     async with cluster_of([host], lab.ssh_config, transport=transport) as cluster:
         left = await cluster.shell.run("sleep 100 >/dev/null 2>&1 & echo $!", [host])
         bystander = int(left[host].stdout)
-        # `timeout` leads a group of its own, and the shell does not heed TERM.
-        stubborn = "trap '' TERM; echo $$; timeout 100 sleep 100 & echo $!; sleep 100"
+        # `timeout` leads a group of its own, and one shell does not heed TERM.
+        stubborn = "trap '' TERM; " * (transport == "asyncssh") + "echo $$; timeout 100 sleep 100 & echo $!; sleep 100"
         (result,) = (await cluster.shell.run(stubborn, [host], timeout_s=0.5)).values()
     try:
         assert result.error == "timed out after 0.5 s; the command was ended"

@@ -63,6 +63,21 @@ async def test_a_dead_bastion_is_named(lab, bastion, tmp_path, transport):
     assert error.endswith(f"connection refused on port {bastion.port}")
 
 
+@pytest.mark.parametrize(
+    ("how", "transport"),
+    [
+        ("ProxyJump nobody@bastion", "asyncssh"),
+        ("ProxyJump nobody@bastion", "ssh"),
+        ("ProxyCommand ssh -F {0}/config -W %h:%p nobody@bastion", "asyncssh"),
+    ],
+)
+async def test_a_bastion_that_refuses_is_not_tried_for_each_node(lab, bastion, tmp_path, how, transport):
+    config = behind(bastion, lab, tmp_path, how.format(tmp_path))
+    errors = errors_of(await run_on(cluster_of(lab.hosts[1:], config, transport=transport), fanout=1))
+    assert all(error.startswith("jump host ") and "login refused for nobody" in error for error in errors)
+    assert (bastion.folder / "sshd0.log").read_text().count("User nobody") == 1
+
+
 async def test_a_live_control_master_is_used(lab, tmp_path):
     path = f"ControlPath={lab.folder}/master-%n"
     with subprocess.Popen(["ssh", "-F", lab.ssh_config, "-o", path, "-MN", "node0001"]) as master:

@@ -25,11 +25,14 @@ def slurm():
 
 def test_the_example_script_checks_and_trains_on_three_nodes(slurm, tmp_path):
     need_module("torch")
-    options = ("--wait", "--gpus-per-node=1", f"--output={tmp_path}/out")
+    options = ("--parsable", "--gpus-per-node=1", f"--output={tmp_path}/out")
     script = ("examples/check_and_train.sbatch", "--steps", 10)
-    result = slurm.run("sbatch", *options, *script, cwd=REPOSITORY, env={"GLOO_SOCKET_IFNAME": "lo"})
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    job = slurm.run("sbatch", *options, *script, cwd=REPOSITORY, env=env, check=True).stdout.strip()
+    # sbatch --wait looks ever more seldom.
+    wait_until(lambda: not slurm.run("squeue", "-h").stdout, "the job's end")
     output = (tmp_path / "out").read_text()
-    assert result.returncode == 0, output
+    assert "JobState=COMPLETED" in slurm.run("scontrol", "show", "job", job).stdout, output
     weights = dict(re.findall(r"^(n\d r\d): .*weights (\w+)$", output, re.MULTILINE))
     assert sorted(weights) == ["n1 r0", "n2 r1", "n3 r2"], output
     assert len(set(weights.values())) == 1
@@ -43,6 +46,7 @@ def test_exec_and_copy_see_the_allocations_gpus_and_no_others(slurm, tmp_path, o
         command = "echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $SLURM_PROCID"
         result = slurm.run("clusterconsole", "exec", *SRUN, "-w", "n[1-3]", command, env=inside)
         assert sorted(result.stdout.splitlines()) == ["n1: n1 0,1", "n2: n2 0"]
+        assert "srun" not in result.stderr
         assert "n3: the node is not in the Slurm allocation" in result.stderr
 
         slurm.run("clusterconsole", "copy", *SRUN, tmp_path / "data", "copied", env=inside, check=True)
@@ -54,6 +58,16 @@ def test_exec_and_copy_see_the_allocations_gpus_and_no_others(slurm, tmp_path, o
 
     result = slurm.run("clusterconsole", "doctor", *SRUN, env=inside)
     assert f"the Slurm allocation {inside['SLURM_JOB_ID']} is not running" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("request_", "masks"), [("--gpus=3", ["0", "0,1"]), ("--gres=gpu:1", ["0", "0"]), ("--ntasks=2", ["", ""])]
+)
+def test_a_step_has_the_jobs_share_however_it_was_asked_for(slurm, request_, masks):
+    with slurm.allocation("--nodes=2", request_) as inside:
+        command = "echo $SLURM_JOB_NODELIST:$CUDA_VISIBLE_DEVICES"
+        result = slurm.run("clusterconsole", "exec", *SRUN, "-N", command, env=inside, check=True)
+    assert sorted(result.stdout.split()) == [f"{inside['SLURM_JOB_NODELIST']}:{mask}" for mask in masks]
 
 
 def test_a_detached_job_has_steps_of_its_own_that_end_with_it(slurm, tmp_path):

@@ -27,7 +27,7 @@ from clusterconsole.backends.transport.process import ProcessPipe
 from clusterconsole.backends.transport.prompts import LOGIN_LIMIT_S, Dialogue, Prompts
 from clusterconsole.backends.transport.sshconfig.values import SshConfig
 from clusterconsole.backends.transport.system.askpass import Askpass
-from clusterconsole.backends.transport.system.messages import last_complaint
+from clusterconsole.backends.transport.system.messages import explain_proxy
 from clusterconsole.backends.transport.target import Failure, Step
 
 LOGINS_AT_ONCE = 128
@@ -115,7 +115,7 @@ class NativeClient:
             async with self._pacer.turn(server):
                 trust = Trust(config, self._known_hosts, self._prompts)
                 while True:
-                    with contextlib.suppress(Reconnect):
+                    with self._prompts.refusals.of_jump_host(config.proxy), contextlib.suppress(Reconnect):
                         return await self._log_in(config, trust, bastion, is_bastion)
 
         link = await persist(attempt, self._prompts, config.number("connectionattempts", 1))
@@ -123,13 +123,14 @@ class NativeClient:
         return link
 
     async def _bastion(self, hops: Hops) -> _Link:
-        try:
-            key = tuple((hop.host, hop.user, hop.port) for hop in hops)
-            return await self._shared.get(key, lambda: self._connect(hops, is_bastion=True))
-        except failures.NeedsSystemSsh:
-            raise
-        except Failure as failure:
-            raise Failure(failure.step, f"jump host {hops[-1].host}: {failure.reason}", failure.advice) from failure
+        key = tuple((hop.host, hop.user, hop.port) for hop in hops)
+        with self._prompts.refusals.of_jump_host(key):
+            try:
+                return await self._shared.get(key, lambda: self._connect(hops, is_bastion=True))
+            except (failures.NeedsSystemSsh, failures.AtJumpHost):
+                raise
+            except Failure as failure:
+                raise failures.AtJumpHost(hops[-1].host, failure) from failure
 
     async def _log_in(self, config: SshConfig, trust: Trust, bastion: _Link | None, is_bastion: bool) -> _Link:
         identities, problems = await self._identities.for_login(config)
@@ -152,7 +153,7 @@ class NativeClient:
                     if not proxy:
                         raise
                     await proxy.abort()
-                    raise asking.failure or _proxy_failure(proxy) from None
+                    raise asking.failure or explain_proxy(proxy.stderr, config) from None
                 return link
         finally:
             dialogue.finish(logged_in=link is not None)
@@ -184,10 +185,3 @@ async def _handshake(
     finally:
         if connecting.cancel():
             await asyncio.gather(connecting, return_exceptions=True)
-
-
-def _proxy_failure(proxy: ProcessPipe) -> Failure:
-    said = last_complaint(proxy.stderr)
-    if "Permission denied" in said:
-        return Failure(Step.LOGIN, f"the ProxyCommand's login was refused ({said})")
-    return failures.Dropped(f"ProxyCommand: {said or 'no message'}")

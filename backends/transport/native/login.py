@@ -97,8 +97,11 @@ class Login(asyncssh.SSHClient):
             return failures.Dropped()
         said = [self._dialogue.problem, *self._problems]
         if not isinstance(error, asyncssh.PermissionDenied):
-            # pam_slurm_adopt gives its reason as a banner, and hangs up.
-            said += [one_line(str(error)), one_line(self._banner.strip().rpartition("\n")[2])]
+            # PAM gives its reason as a banner and hangs up: pam_slurm_adopt for good, pam_nologin only during a boot.
+            banner = one_line(self._banner.strip().rpartition("\n")[2])[:300]
+            if is_lost and "denied" not in banner.lower() and not self._dialogue.has_answered and not any(said):
+                return failures.login_cut_off(banner)
+            said += [one_line(str(error)), banner]
         return failures.login_refused(self._config.user, "; ".join(dict.fromkeys(filter(None, said)))[:400])
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:

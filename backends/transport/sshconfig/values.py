@@ -111,7 +111,7 @@ class SshConfig:
 
     def known_hosts_files(self, keyword: str) -> tuple[str, ...]:
         """`ssh -G` joins them with spaces, and does not quote a path that has some."""
-        files = []
+        files: list[str] = []
         for piece in re.split(" (?=[/~])", self.get(keyword) or ""):
             is_one_path = " " not in os.path.basename(piece) and piece.startswith(("/", "~"))
             files += [piece] if is_one_path or os.path.exists(piece) else piece.split()

@@ -74,9 +74,8 @@ class Askpass:
         self._cleanups.close()
 
     async def _start(self) -> str:
-        # A socket's path is short, and a scheduler's TMPDIR can be long.
-        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
-        folder = Path(self._cleanups.enter_context(tempfile.TemporaryDirectory(prefix="clusterconsole-", dir=parent)))
+        made = tempfile.TemporaryDirectory(prefix="clusterconsole-", dir=_parent_folder())
+        folder = Path(self._cleanups.enter_context(made))
         self._cleanups.callback((await asyncio.start_unix_server(self._serve, folder / "socket")).close)
         relay = shlex.join([sys.executable, "-I", "-S", "-c", _RELAY, str(folder / "socket")])
         program = folder / "askpass"
@@ -110,3 +109,12 @@ class Askpass:
         if (answer := await asking.dialogue.answer(prompt)) is None:
             raise failures.login_refused(asking.config.user, asking.dialogue.problem or "")
         return answer
+
+
+def _parent_folder() -> str | None:
+    """A socket's path must be short, which a scheduler's TMPDIR may not be, and /tmp is often mounted noexec."""
+    for folder in (tempfile.gettempdir(), os.environ.get("XDG_RUNTIME_DIR"), "/tmp", os.path.expanduser("~")):
+        fits = folder and len(folder) < 60 and os.access(folder, os.W_OK)
+        if fits and not os.statvfs(str(folder)).f_flag & getattr(os, "ST_NOEXEC", 0):
+            return folder
+    return None

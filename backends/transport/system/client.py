@@ -41,7 +41,8 @@ class SystemClient:
     async def start(self, name: str, config: SshConfig, command: str) -> ProcessPipe:
         async def attempt() -> ProcessPipe:
             async with self._pacer.turn(config.proxy or (config.hostname, config.port)):
-                return await self._log_in(name, config, command)
+                with self._prompts.refusals.of_jump_host(config.proxy):
+                    return await self._log_in(name, config, command)
 
         return await persist(attempt, self._prompts)
 

@@ -31,7 +31,7 @@ class LogFilter:
         return b"".join(line for line in lines if not _LOG_LINE.match(line))
 
 
-def last_complaint(stderr: str) -> str:
+def _last_complaint(stderr: str) -> str:
     lines = [line for line in map(one_line, stderr.splitlines()) if line]
     return next((line for line in reversed(lines) if not _ECHO.search(line)), lines[-1] if lines else "")[:300]
 
@@ -39,14 +39,23 @@ def last_complaint(stderr: str) -> str:
 def explain(stderr: str, config: SshConfig) -> Failure:
     """Why ssh exited with 255 before the command ran."""
     failure = _explain(stderr, config)
-    named = re.findall(r"(?:resolve hostname |connect to host |@)(\S+?)(?: port|: (?!$))", last_complaint(stderr))
-    if config.proxy and named and named[0] != config.hostname:
-        return Failure(failure.step, f"jump host {named[0]}: {failure.reason}", failure.advice)
+    # Behind a proxy, ssh itself neither resolves nor dials the node.
+    named = re.search(r"(?:resolve hostname |connect to host |(@))(\S+?)(?: port|: )", _last_complaint(stderr))
+    if config.proxy and named and (not named[1] or named[2] != config.hostname):
+        return failures.AtJumpHost(named[2], failure)
     return failure
 
 
+def explain_proxy(stderr: str, config: SshConfig) -> Failure:
+    """Why a ProxyCommand ended before the node's login began. It is often an ssh to a jump host."""
+    failure = explain(stderr, config)
+    if isinstance(failure, failures.AtJumpHost):
+        return failure
+    return failures.Dropped(f"ProxyCommand: {_last_complaint(stderr) or 'no message'}")
+
+
 def _explain(stderr: str, config: SshConfig) -> Failure:
-    said = last_complaint(stderr)
+    said = _last_complaint(stderr)
     if "Host key verification failed" in stderr:
         if "REVOKED HOST KEY" in stderr or "revoked by file" in stderr:
             return failures.revoked_host_key()
@@ -72,4 +81,6 @@ def _explain(stderr: str, config: SshConfig) -> Failure:
         return failures.Dropped("" if _ECHO.search(said) or said.startswith("Connection ") else said)
     if "evoked" in said or "host key" in said:
         return Failure(Step.HOST_KEY, f"the host key is refused: {said}")
-    return failures.login_refused(config.user, one_line(stderr)[-300:] or "ssh gave no reason")
+    if "denied" in stderr.lower():
+        return failures.login_refused(config.user, one_line(stderr)[-300:])
+    return failures.login_cut_off(one_line(stderr)[-300:])
