@@ -7,15 +7,17 @@ import contextlib
 import errno
 import signal
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from clusterconsole.backends.cluster.controller import Event
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
 from clusterconsole.backends.jobs.lines import LogChunk
 from clusterconsole.backends.jobs.status import JobState, JobStatus
 from clusterconsole.backends.jobs.stop import unconfirmed
 from clusterconsole.console.printer import Printer
+
+if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.controller import Event
 
 
 class JobView:

@@ -16,6 +16,7 @@ from clusterconsole.backends.transport.target import NodeDown, Target
 from clusterconsole.backends.transport.tracing import TRACE, Trace
 
 ENDING_LIMIT_S = 20.0
+TRACE_LIMIT_S = 10.0
 LAST_OUTPUT_S = 2.0
 
 # Gets the node, what came on stdout, and what came on stderr. The node's output waits until it returns.
@@ -117,7 +118,7 @@ class RemoteCommand:
     async def _end(self, reading: asyncio.Task[None], why: str) -> None:
         self._outcome = None, f"{why}; the command may still be running", None
         with contextlib.suppress(asyncio.TimeoutError, NodeDown):
-            await within(self._traced.wait(), LAST_OUTPUT_S)
+            await within(self._traced.wait(), TRACE_LIMIT_S)
             if self._trace.ending_script and await within(self._run_ending(), ENDING_LIMIT_S) == 0:
                 self._outcome = None, f"{why}; the command was ended", None
                 await asyncio.wait([reading], timeout=LAST_OUTPUT_S)

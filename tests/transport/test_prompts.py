@@ -42,10 +42,9 @@ class PasswordNodes:
         key = asyncssh.generate_private_key("ssh-ed25519")
         (folder / "known").write_bytes(b"* " + key.export_public_key())
         self.config = folder / "config"
-        self.config.write_text(
-            f"PubkeyAuthentication no\nKexAlgorithms curve25519-sha256\nUserKnownHostsFile {folder}/known\n"
-        )
+        self.config.write_text(f"PubkeyAuthentication no\nUserKnownHostsFile {folder}/known\n")
         options = {"server_host_keys": [key], "process_factory": self._run, "config": None, "gss_host": None}
+        options["kex_algs"] = ["curve25519-sha256"]
         servers = [
             await asyncssh.listen("127.0.0.1", 0, server_factory=lambda node=node: self._server(node), **options)
             for node in range(NODES)
