@@ -78,10 +78,9 @@ class ConsoleApp(App[None]):
         welcome: bool,
     ) -> None:
         settings = load_settings()
-        sheets = sorted(
-            str(sheet) for sheet in files("clusterconsole.themes").iterdir() if sheet.name.endswith(".tcss")
-        )
-        super().__init__(css_path=sorted(sheets, key=lambda sheet: not sheet.endswith("shell.tcss")))
+        sheets = [sheet for sheet in files("clusterconsole.themes").iterdir() if sheet.name.endswith(".tcss")]
+        sheets.sort(key=lambda sheet: (sheet.name != "shell.tcss", sheet.name))
+        super().__init__(css_path=[str(sheet) for sheet in sheets])
         self.backend = ClusterThread(open_cluster)
         self.read_only = read_only
         self.hint = hint

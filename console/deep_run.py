@@ -34,7 +34,7 @@ class DeepRun:
     async def run(self, cluster: Cluster, names: Sequence[str], checks: Collection[str]) -> list[CheckResult]:
         """On the cluster's loop."""
         self.names, self._progress, self._began = names, None, time.time()
-        found = []
+        found: list[Sequence[CheckResult]] = []
         try:
             if only := set(checks) - {PAIR_CHECK}:
                 found += (await cluster.deep.run(names, only=only, on_progress=self._note)).values()

@@ -50,7 +50,7 @@ def _gpu_entry(node: NodeState, gpu: Gpu) -> dict[str, object]:
 
 
 def _row(node: NodeState) -> list[object]:
-    notes = [node.trouble, node.exclusion and f"excluded: {node.exclusion.reason}"]
+    notes = [node.trouble, f"excluded: {node.exclusion.reason}" if node.exclusion else None]
     notes.append(units.count(len(node.unknown_checks), "unknown check") if node.unknown_checks else None)
     note = "; ".join(filter(None, notes))
     if not (facts := node.facts):

@@ -69,7 +69,7 @@ def _bindings(kind: type) -> Iterator[Binding]:
         yield from (binding for binding in vars(base).get("BINDINGS", ()) if isinstance(binding, Binding))
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: type[DOMNode]) -> Iterator[type[DOMNode]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -104,14 +104,15 @@ class Palette:
 
 COLOUR_NAMES = tuple(field.name for field in dataclasses.fields(Palette) if field.name not in ("series", "dark"))
 
+# The backgrounds are nearly grey, so that a terminal of 256 colours still tells them apart.
 DARK = Palette(
-    background="#0e1117",
-    surface="#161b24",
-    raised="#222936",
-    cursor="#293750",
+    background="#0f1114",
+    surface="#191c21",
+    raised="#262a32",
+    cursor="#232f52",
     text="#d9dfe8",
     dim="#98a3b5",
-    faint="#3a4456",
+    faint="#404754",
     accent="#6cb6ff",
     ok="#66b58c",
     warn="#f0b940",
@@ -124,13 +125,13 @@ DARK = Palette(
 )
 
 LIGHT = Palette(
-    background="#e9edf2",
-    surface="#fbfcfd",
-    raised="#f2f4f8",
+    background="#e9ebee",
+    surface="#fcfcfc",
+    raised="#f3f4f5",
     cursor="#d5e5fb",
-    text="#1c2430",
+    text="#202328",
     dim="#535e6e",
-    faint="#c2cad6",
+    faint="#c5c9d1",
     accent="#0a5cc2",
     ok="#23704a",
     warn="#8a5600",

@@ -97,7 +97,7 @@ class KeyBar(Canvas):
         for key in sorted(active, key=lambda key: self._places.get(active[key].binding.id or "", len(self._places))):
             _, binding, enabled, _ = active[key]
             if binding.show and enabled and not (key == "slash" and isinstance(self.screen.focused, Input)):
-                label = [" ", (key_name(key), "accent bold"), (f" {binding.description} ", "dim")]
+                label: Line = [" ", (key_name(key), "accent bold"), (f" {binding.description} ", "dim")]
                 entries.setdefault(binding.action, (key, label))
         last = [entries.pop("help")] if "help" in entries else []
         self._shown = list(entries.values())

@@ -32,7 +32,8 @@ def status_line(fleet: FleetState, now: float, *, read_only: bool) -> Line:
         state = ("connecting", "dim")
     else:
         state = ("live", "ok") if any(map(fleet.live, fleet.nodes)) else ("no live data", "warn")
-    name = ("simulated cluster", "warn") if fleet.simulated else (os.path.basename(fleet.source), "dim")
+    source = "" if fleet.source == "-w" else os.path.basename(fleet.source)
+    name = ("simulated cluster", "warn") if fleet.simulated else (source, "dim")
     return joined([[name] if name[0] else [], [("read-only", "accent")] if read_only else [], [state]])
 
 

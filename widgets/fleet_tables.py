@@ -60,7 +60,7 @@ def _model(seen: _Seen) -> Cell:
 
 _READINGS = (
     _Field(Column("UTIL", 5, right=True, gap=1), lambda seen: units.percent(seen.load.utilization_pct), "util"),
-    _Field(Column("LAST MINUTE", SPARK_WIDTH, right=True), _history, from_width=150),
+    _Field(Column("last minute", SPARK_WIDTH), _history, from_width=150),
     _Field(Column("MEM", 4, right=True, gap=1), lambda seen: units.percent(seen.load.memory_pct), "mem"),
     _Field(Column("TEMP", 5, right=True), lambda seen: units.celsius(seen.load.temperature_c), "temp"),
     _Field(Column("POWER", 5, right=True), _power, from_width=105),
@@ -166,7 +166,7 @@ class IssueTable(Table[tuple[str, str]]):
         def cells(key: tuple[str, str]) -> list[Cell]:
             issue = self.issues[key]
             nodes = node_set(issue.nodes, MAX_SET_WIDTH)
-            summary = [issue.summary, ("" if issue.check_id else retry_note(fleet.nodes[issue.nodes[0]]), "dim")]
+            summary = [(issue.summary, ""), ("" if issue.check_id else retry_note(fleet.nodes[issue.nodes[0]]), "dim")]
             age = units.duration(time.time() - issue.since) if issue.since else ""
             return [
                 glyphs.glyph(issue.condition),

@@ -22,7 +22,7 @@ MARK = ("●", "accent")
 # Without the full block, so that one row's bars never run into those of the row above.
 _BLOCKS = "▁▂▃▄▅▆▇"
 # For terminals without Unicode.
-TO_ASCII = str.maketrans("▪▲✖◌⊘·…›●■━─┃│×↑↓←→" + _BLOCKS, ".!X?-.~>*##-||x^v<>" + "_.:-=+#")
+TO_ASCII = str.maketrans("▪▲✖◌⊘·…›●□■━─┃│×↑↓←→" + _BLOCKS, ".!X?-:~>*o##-||x^v<>" + "_.:-=+#")
 
 _BY_STATE = {
     **dict.fromkeys(("ok", "pass", "running", "succeeded"), OK),

@@ -148,7 +148,7 @@ class HealthMatrix(Table[str]):
         mark, role = glyphs.glyph(row.statuses[worst]) if worst else (" ", "")
         indent = " " * max(0, (len(heading.title) - 3) // 2)
         if here:
-            return [indent, ("[", "accent bold"), (mark, role), ("]", "accent bold")]
+            return [(indent, ""), ("[", "accent bold"), (mark, role), ("]", "accent bold")]
         return (f"{indent} {mark}", glyphs.CALM[1] if (mark, role) == glyphs.OK else role)
 
 

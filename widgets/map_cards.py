@@ -71,7 +71,7 @@ class Cards:
         gauges = _gauges(node, reading, scene.metric) if reading else []
         badge = scene.job_badges.get(node.jobs[0].id) if node.jobs else None
         role = badge[1] if badge and scene.metric == "job" else "busy"
-        title = [glyphs.glyph(node.condition), " ", (node.name, "bold accent" if here and focused else "bold")]
+        title: Line = [glyphs.glyph(node.condition), " ", (node.name, "bold accent" if here and focused else "bold")]
         lines = [
             spread(title, doing(node, badge) if self._footer else [], width),
             *(self._bars(gauges, width, role) if self._columns else [_upright(gauges, width)]),

@@ -63,8 +63,11 @@ class Cells:
     def _line(self, scene: Scene, y: int, cursor: int | None, focused: bool) -> list[Span]:
         label = _short(self.rows[y][0].names[0])[1 - self._indent :]
         line, x = [(label.ljust(self._indent), "dim" if cursor is None else "accent" * focused)], self._indent
+        previous: Span | None = None
         for index, spot in enumerate(self.rows[y]):
-            mark, role = scene.cell(spot.names)
+            mark, role = cell = scene.cell(spot.names)
+            # A job's letter stands once, at the start of each run of its nodes.
+            mark, previous = "▪" if mark.isalpha() and cell == previous else mark, cell
             mark = mark * spot.width if role.startswith("ramp") else mark
             if index == cursor:
                 line += [(" " * (spot.x - x), ""), (mark, f"{role} accent reverse" if focused else f"{role} reverse")]

@@ -16,7 +16,7 @@ COOL_C, HOT_C = 25, 90
 JOB_COLOURS = 6
 
 _FILTERED_OUT = ("·", "faint")
-_OTHERS_WORK = ("■", "ramp1")
+_OTHERS_WORK = ("□", "dim")
 
 
 @dataclass(frozen=True, eq=False)

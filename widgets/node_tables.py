@@ -19,7 +19,7 @@ def _spark(history: Sequence[float | None], width: int) -> Cell:
 
 
 def _spark_title(width: int) -> str:
-    return "LAST MINUTE" if width >= 12 else "1 MIN" if width >= 6 else ""
+    return "last minute" if width >= 12 else "1 min" if width >= 6 else ""
 
 
 def _spare(columns: Sequence[Column], width: int) -> int:
@@ -37,7 +37,7 @@ def _port_columns(ports: Sequence[IbPort], spark: int) -> list[Column]:
         Column("Gb/s", 4, right=True),
         Column("RX", 3, right=True, gap=1),
         Column("TX", 3, right=True, gap=1),
-        Column(_spark_title(spark), spark, right=True, gap=1),
+        Column(_spark_title(spark), spark, gap=1),
         Column("ERRORS", 6, right=True),
     ]
 
@@ -75,7 +75,7 @@ def _gpu_columns(spark: int, bar: int, links: bool) -> list[Column]:
         Column("", 1, gap=1),
         Column("GPU", 3, gap=1),
         Column("UTIL", 4, right=True, gap=1),
-        Column(_spark_title(spark), spark, right=True),
+        Column(_spark_title(spark), spark),
         Column("MEMORY", 9, right=True, gap=1),
         Column("", bar),
         Column("TEMP", 4, right=True, gap=1),
@@ -90,7 +90,7 @@ def _gpu_cells(node: NodeState, gpu: Gpu, reading: Reading | None, spark: int, b
     now = now or GpuSample(gpu.index, gpu.utilization_pct, gpu.memory_used_bytes, gpu.temperature_c, gpu.power_w)
     history = shares((moment.gpus for moment in reading.history), gpu.index) if reading else []
     lost = now.lost or bool(gpu.error)
-    cells = [device_fault(node, gpu.index, lost=lost) or glyphs.OK, str(gpu.index)]
+    cells: list[Cell] = [device_fault(node, gpu.index, lost=lost) or glyphs.OK, str(gpu.index)]
     if lost:
         return [*cells, ("lost", "fail bold"), _spark(history, spark), *[""] * (7 if links else 4)]
     used, capacity = now.memory_used_bytes, gpu.memory_total_bytes
@@ -100,7 +100,7 @@ def _gpu_cells(node: NodeState, gpu: Gpu, reading: Reading | None, spark: int, b
     cells += [
         units.percent(now.utilization_pct),
         _spark(history, spark),
-        [units.size(used), (f"/{units.size(capacity)}", "dim")],
+        [(units.size(used), ""), (f"/{units.size(capacity)}", "dim")],
         glyphs.bar(used / capacity if used is not None and capacity else None, bar),
         units.celsius(now.temperature_c),
         units.watts(now.power_w),
@@ -182,8 +182,8 @@ class ProcessTable(Table[tuple[int, int]]):
             process = processes[key]
             owner = ("left over ", "warn") if process.orphaned and process.job not in jobs else ("", "")
             job = (f"{jobs[process.job]} ", "accent") if process.job in jobs else ("", "")
-            command: Cell = [owner, job, process.command or units.UNKNOWN]
-            row = [str(key[0]), str(key[1]), process.user or units.UNKNOWN, units.size(process.memory_bytes), command]
+            command = [owner, job, (process.command or units.UNKNOWN, "")]
+            row: list[Cell] = [*map(str, key), process.user or units.UNKNOWN, units.size(process.memory_bytes), command]
             return row if live else faded(row)
 
         self.show(list(processes), cells)

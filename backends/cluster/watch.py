@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from clusterconsole.backends.errors import ClusterConsoleError
-from clusterconsole.backends.facts import Sample, decode_sample
+from clusterconsole.backends.facts import NodeFacts, Sample, decode_sample
 from clusterconsole.backends.state import Reading, next_reading
 from clusterconsole.backends.transport.session import NodeSession
 from clusterconsole.backends.transport.target import NodeDown, NodeError, Step
@@ -38,6 +38,14 @@ class Pace(NamedTuple):
     release_gpus: bool
 
 
+class _Shape(NamedTuple):
+    """A change in any of these is worth a check at once."""
+
+    gpus_lost: list[bool]
+    ports_active: int
+    in_use: bool
+
+
 def retry_delay_s(error: NodeError, failures: int) -> float:
     if isinstance(error, NodeDown) and error.step in REFUSED_STEPS:
         return REFUSED_RETRY_S
@@ -55,6 +63,7 @@ class NodeWatch:
         self._on_checked = on_checked
         self._wake = asyncio.Event()
         self._check_wanted = False
+        self._shape: _Shape | None = None
 
     def set_pace(self, pace: Pace) -> None:
         if pace != self._pace:
@@ -145,11 +154,15 @@ class NodeWatch:
             self._wake.set()
 
     def _take(self, sample: Sample, interval_s: float) -> None:
-        if self.reading and _shape(sample) != _shape(self.reading.sample):
-            self.check_soon()
         health = self._cluster.health.latest.get(self.name)
+        facts = health.facts if health else None
+        # The first sample is held against the facts, since something may have changed between the two.
+        if before := self._shape or (facts and _shape_of_facts(facts)):
+            self._shape = _shape_of_sample(sample)
+            if self._shape != before:
+                self.check_soon()
         stale_after_s = 2 * interval_s + SAMPLE_SLACK_S
-        self.reading = next_reading(self.reading, sample, health.facts if health else None, time.time(), stale_after_s)
+        self.reading = next_reading(self.reading, sample, facts, time.time(), stale_after_s)
 
     async def _pause(self, seconds: float) -> None:
         timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
@@ -160,10 +173,14 @@ class NodeWatch:
         self._wake.clear()
 
 
-def _shape(sample: Sample) -> list[bool | None]:
-    """What a check should hear of at once: a device that came, went or was lost, and work that began or ended."""
+def _shape_of_sample(sample: Sample) -> _Shape:
     in_use = any((gpu.memory_used_bytes or 0) > IN_USE_BYTES for gpu in sample.gpus)
-    return [in_use, *[gpu.lost for gpu in sample.gpus], *[port.active for port in sample.ib]]
+    return _Shape([gpu.lost for gpu in sample.gpus], [port.active for port in sample.ib].count(True), in_use)
+
+
+def _shape_of_facts(facts: NodeFacts) -> _Shape:
+    in_use = any((gpu.memory_used_bytes or 0) > IN_USE_BYTES for gpu in facts.gpus)
+    return _Shape([bool(gpu.error) for gpu in facts.gpus], sum(port.active for port in facts.ib), in_use)
 
 
 async def _end(task: asyncio.Task[None] | None) -> None:

@@ -37,7 +37,9 @@ def hosts_command(nodes: NodeOptions, path: str | None, read_only: bool, as_json
 
 
 def _has_terminal() -> bool:
-    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)) and os.environ.get("TERM") != "dumb"
+    """Textual draws on stderr."""
+    streams = (sys.stdin, sys.stdout, sys.stderr)
+    return all(stream and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"
 
 
 def _open_console(nodes: NodeOptions, read_only: bool) -> int:

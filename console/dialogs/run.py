@@ -99,7 +99,9 @@ class RunCommand(Dialog[None]):
         self.notify("Copied the output.")
 
     def action_save(self) -> None:
-        save = partial(save_text, self.app, "the output", "output.txt", output_text(self._groups))
+        save = partial(
+            save_text, self.app, "the output", "output.txt", lambda: asyncio.to_thread(output_text, self._groups)
+        )
         self.console_app.attempt("save the output", save, owner=self)
 
     def interrupt(self) -> bool:

@@ -184,7 +184,7 @@ class NodeScreen(NodeActionsScreen):
             self._pointed_at_the_fault = True
             self.checks.go_to(node.checks[0].id)
             ports = (paired_ports(node.facts) if node.facts else None) or []
-            down = [place for place, port in enumerate(ports) if not port.active]
+            down = [place for place, port in enumerate(ports) if not port.active and not self.has_class("-ports")]
             self.gpus.go_to([*(index for check in node.problems for index in check.gpus), *down, 0][0])
         age = f"{units.duration(time.time() - node.health.checked_at)} ago" if node.health else ""
         note = joined([tally(node.checks), [(age, "warn" if node.error else "dim")] * bool(age)])

@@ -111,10 +111,7 @@ class NodeActionsScreen(ConsoleScreen):
             self.notify(f"Copied {named(names)}")
 
     def action_export(self) -> None:
-        async def export() -> None:
-            await save_text(self.app, "the report", "health-report.md", await self.report())
-
-        self.attempt("save the report", export)
+        self.attempt("save the report", partial(save_text, self.app, "the report", "health-report.md", self.report))
 
     def act(self, what: str, work: Callable[[Sequence[NodeState]], Awaitable[object]]) -> None:
         """The targets are fixed at the key press, whatever the cursor does afterwards."""
@@ -188,8 +185,8 @@ class NodeActionsScreen(ConsoleScreen):
             results = await app.backend.call(lambda cluster: app.deep.run(cluster, names, checks))
             counts = Counter(result.status for result in results)
             found = ", ".join(f"{counts[status]:,} {status}" for status in CheckStatus if counts[status])
-            severity = "error" if counts[CheckStatus.FAIL] else "information"
-            app.notify(f"{found or 'No results'}. The Health screen has them.", title="Deep checks", severity=severity)
+            text, failed = f"{found or 'No results'}. See the Health screen.", counts[CheckStatus.FAIL]
+            app.notify(text, title="Deep checks", severity="error" if failed else "information")
 
         app.deep.worker = app.attempt("run the deep checks", run)
         app.redraw()

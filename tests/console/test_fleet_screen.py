@@ -10,6 +10,7 @@ from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample, Node
 from clusterconsole.backends.health.result import NodeHealth, NodeStatus
 from clusterconsole.backends.state import NodeState, next_reading
 from clusterconsole.widgets import fleet_tables
+from clusterconsole.widgets.ink import spans
 from clusterconsole.widgets.map_cards import fitting_cards
 from clusterconsole.widgets.map_cells import Cells
 from tests.support.console import open_console
@@ -97,15 +98,12 @@ async def test_stale_values_fade_and_show_their_age():
     async with open_console(showing(fleet)) as console:
         await console.sees("last seen 2m ago")
         table = console.app.screen.table
-        roles = {text.strip(): role for line in table.draw(*table.size) for text, role in map(_span, line)}
+        drawn = [span for line in table.draw(*table.size) for span in spans(line)]
+        roles = {word: role for text, role in drawn for word in text.split()}
         assert "dim" in roles["77%"] and "dim" not in roles["66%"]
         assert "77%" not in console.app.screen.map_pane.map.text
         await publish(console, dataclasses.replace(fleet, at=time.time() - 70))
         await console.sees("stale for 1m")
-
-
-def _span(span):
-    return (span, "") if isinstance(span, str) else span
 
 
 async def test_a_key_at_4096_nodes_builds_only_the_rows_in_view(monkeypatch):
@@ -152,6 +150,7 @@ async def test_nodes_that_tell_little_or_nothing_draw_on_every_screen():
         await console.sees("not reached: no route", "connecting")
 
 
+@pytest.mark.slow
 async def test_every_size_draws_and_a_tiny_one_says_so():
     async with open_console(showing(troubled())) as console:
         for keys in ((), ("enter",), ("2",)):

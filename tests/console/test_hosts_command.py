@@ -64,9 +64,9 @@ def test_on_a_terminal_it_offers_this_machine_and_opens_a_shell_there(cli, tmp_p
 
     try:
         answer(b"no hostfile", b"\r")
-        answer(b"recheck", b"s")
+        answer(b"metric", b"s")
         answer(b"A shell on localhost", f"touch {tmp_path}/was-here; exit\n".encode())
-        answer(b"recheck", b"q")
+        answer(b"metric", b"q")
         wait_until(lambda: read() is not None and process.poll() is not None, "the console to end")
     finally:
         os.close(ours)

@@ -9,7 +9,7 @@ import pytest
 from clusterconsole.backends.demo.faults import Fault
 from clusterconsole.backends.paths import state_dir
 from tests.support.console import open_console
-from tests.support.demo import make_demo  # noqa: F401
+from tests.support.demo import ENDLESS_JOB, make_demo  # noqa: F401
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ async def test_a_fault_appears_and_the_node_is_excluded_repaired_and_included(de
         await console.until(lambda: "gpu02" in console.app.clipboard and "included by" in console.app.clipboard)
 
 
+@pytest.mark.slow
 async def test_one_gpu_is_excluded_by_its_uuid_and_owners_of_processes_show(demo):
     demo.plant("gpu01", Fault.BUSY)
     demo.plant("gpu03", Fault.PCIE_NARROW, 5)
@@ -76,6 +77,7 @@ async def test_one_gpu_is_excluded_by_its_uuid_and_owners_of_processes_show(demo
         await console.sees("Fleet › gpu01", "ada", "python pretrain.py")
 
 
+@pytest.mark.slow
 async def test_a_problems_age_outlasts_the_console(demo):
     demo.plant("gpu02", Fault.IB_DOWN, 4)
     async with demo.cluster() as cluster:
@@ -104,6 +106,29 @@ async def test_health_folds_equal_nodes_and_excludes_and_exports_a_row(demo):
         assert len(console.app.screen.matrix.keys) == 4
 
 
+@pytest.mark.slow
+async def test_a_running_job_is_named_before_an_exclusion_and_outlives_it_and_the_console(demo):
+    async with connected(demo) as console:
+
+        async def start(cluster):
+            return await cluster.jobs.start(await cluster.jobs.preview(demo.job(*ENDLESS_JOB)))
+
+        job = await console.call(start)
+        await console.sees("running")
+        await console.type("xloose cable")
+        await console.sees("tiny-llm is running on gpu01")
+        await console.press("enter")
+        await console.sees("1 excluded")
+        await console.press("l")
+        await console.sees("Jobs › tiny-llm")
+        await console.type("q/gpu[03-04]\raL")
+        await console.sees("PREFLIGHT", "gpu[03-04]")
+        await console.press("ctrl+c")
+    async with demo.cluster() as cluster:
+        assert (await cluster.jobs.status(job.id)).state == "running"
+
+
+@pytest.mark.slow
 async def test_deep_checks_ask_first_and_a_profile_changes_the_verdict(demo):
     demo.plant("gpu02", Fault.PCIE_NARROW, 5)
     async with connected(demo, (200, 50)) as console:
@@ -127,6 +152,7 @@ async def test_deep_checks_ask_first_and_a_profile_changes_the_verdict(demo):
         await console.sees("site.conf", "4 fail")
 
 
+@pytest.mark.slow
 async def test_a_node_that_goes_down_comes_back_and_a_damaged_file_is_a_message(demo):
     async with connected(demo) as console:
         await console.until(lambda: console.app.fleet.live("gpu04"))

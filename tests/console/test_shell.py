@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from rich.color import ColorSystem
 from textual.color import Color
 
 from clusterconsole.backends.errors import InputError
@@ -166,6 +167,13 @@ def test_words_meet_the_contrast_of_wcag_aa(name):
         for paper in ("background", "surface", "raised", "cursor"):
             darker, lighter = sorted((luminance(roles[ink]), luminance(roles[paper])))
             assert lighter / darker >= 4.5, (ink, paper)
+
+
+@pytest.mark.parametrize("name", [name for name, palette in PALETTES.items() if not palette.ansi])
+def test_panes_and_the_cursor_stand_out_in_256_colours(name):
+    roles = PALETTES[name].roles()
+    papers = ("background", "surface", "raised", "cursor", "faint")
+    assert len({Color.parse(roles[role]).rich_color.downgrade(ColorSystem.EIGHT_BIT).number for role in papers}) == 5
 
 
 async def test_a_terminal_without_unicode_or_colour_still_shows_state(monkeypatch):

@@ -7,9 +7,16 @@ from pathlib import Path
 
 from textual import events
 from textual._xterm_parser import XTermParser
+from textual.keys import key_to_character
 
 from clusterconsole.console.app import make_app
 from tests.support.waiting import eventually
+
+
+def _key(name):
+    if len(name) == 1:
+        return next(iter(XTermParser().feed(name)))
+    return events.Key(name, " " if name == "space" else "/" if name == "slash" else key_to_character(name))
 
 
 class Console:
@@ -23,28 +30,22 @@ class Console:
         return "\n".join(strip.text.rstrip() for strip in self.app.screen._compositor.render_strips())
 
     async def press(self, *keys):
-        await self.pilot.press(*keys)
-        await self._keys_handled()
+        await self._send(*(_key(key) for key in keys))
 
     async def type(self, text):
-        """All at once, as a slow link delivers it: "\r" is enter, and "\t" is tab."""
-        await self.pilot.pause()
-        for event in XTermParser().feed(text):
-            self.app.post_message(event)
-        await self.pilot.pause()
-        await self._keys_handled()
-
-    async def _keys_handled(self):
-        if self.app.typeahead.busy:
-            await self.until(lambda: not self.app.typeahead.busy or self.app.return_code is not None, "the keys")
-            await self.pilot.pause()
+        """As a terminal sends it: "\\r" is enter, and "\\t" is tab."""
+        await self._send(*XTermParser().feed(text))
 
     async def paste(self, text):
-        """Much quicker than typing."""
+        await self._send(events.Paste(text))
+
+    async def _send(self, *inputs):
+        """In one burst, as a slow link delivers them."""
+        for event in inputs:
+            self.app.post_message(event)
+        await self.pilot.pause(0)
+        await self.until(lambda: not self.app.typeahead.busy or self.app.return_code is not None, "the keys")
         await self.pilot.pause()
-        self.app.post_message(events.Paste(text))
-        await self.pilot.pause()
-        await self._keys_handled()
 
     async def click(self, text, *, times=1, inside=None):
         """On the first place that shows `text`, or the first from the top of the widget `inside`."""
