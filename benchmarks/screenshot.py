@@ -10,7 +10,7 @@ from clusterconsole.backends.demo.story import Story
 from tests.support.console import open_console
 
 PICTURE = Path(__file__).resolve().parent.parent / "docs" / "screenshot.png"
-SIZE = (120, 38)
+SIZE = (128, 36)
 
 
 async def play(demo, picture):

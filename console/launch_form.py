@@ -59,7 +59,10 @@ class Draft:
         """No name means all. They keep the cluster's order, and a count that they cannot meet is dropped."""
         wanted, count = set(names), self.selection.num_nodes
         hosts = tuple(host for host in self.hosts if not wanted or host.name in wanted)
-        return self.choosing(hosts=hosts, num_nodes=count if count and count <= len(hosts) else None)
+        devices = {name: slots for name, slots in self.spec.devices.items() if not wanted or name in wanted}
+        return self.changed(devices=devices).choosing(
+            hosts=hosts, num_nodes=count if count and count <= len(hosts) else None
+        )
 
     def loaded(self, file: JobFile) -> Draft:
         """The file's job, on the file's nodes. The console must have them."""

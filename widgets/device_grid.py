@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from textual import events
@@ -72,6 +73,16 @@ class DeviceGrid(Table[str]):
         )
 
     def present(self, nodes: Mapping[str, NodePreview], picked: Mapping[str, tuple[int, ...]]) -> None:
+        # A node with every GPU off is not asked for its devices, but they must stay there to be turned on again.
+        known = {name: old.devices for name in picked if (old := self._previews.get(name))}
+        nodes = {
+            **nodes,
+            **{
+                name: replace(nodes[name], devices=known[name])
+                for name in known
+                if picked[name] == () and name in nodes
+            },
+        }
         self._previews, self._picked = nodes, picked
         groups: dict[object, list[str]] = {}
         for name, node in nodes.items():
@@ -121,10 +132,10 @@ class DeviceGrid(Table[str]):
         if node.role is Role.USED:
             remark = (f" {len(self.chosen(key)) * len(self.rows[key]):,}", "")
         else:
-            remark = (
-                f" {node.role}{f': {node.reason}' if node.reason else ''}",
-                "warn" if node.role is Role.SKIPPED else "dim",
-            )
+            text = f" {node.role}: {node.reason}"
+            # The line below the grid has the reason in any case.
+            fits = not marks or len(text) <= self.widths(self.size.width)[-1]
+            remark = (text if node.reason and fits else f" {node.role}", "warn" if node.role is Role.SKIPPED else "dim")
         if not marks:
             return [label, remark]
         at = self.slot if key == self.current and self.has_focus else None

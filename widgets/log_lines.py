@@ -94,7 +94,7 @@ class LogLines(Canvas, can_focus=True):
         self.redraw()
 
     def draw(self, width: int, height: int) -> Sequence[Line]:
-        head = [self.heading] if self.heading else []
+        head = [restyled(self.heading, "accent" * self.has_focus)] if self.heading else []
         total, unfinished = len(self.view), self._unfinished(width)[: height // 3]
         page = max(1, height - len(head) - len(unfinished))
         if not total:

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Sequence
 
 from clusterconsole.backends.jobs.status import JobState, JobStatus, PartStatus, RankStatus
-from clusterconsole.backends.state import HISTORY_S, NO_READING, FleetState, mean, total
+from clusterconsole.backends.state import NO_READING, FleetState, mean, total
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line, Span, joined, width_of
@@ -121,7 +121,7 @@ class RanksPane(Pane):
         figures = [Column("GPU" * titled, 4, right=True), Column("IB" * titled, 8, right=True)]
         figures = figures if self._gpu_pct and not self._ended else []
         spare = self.size.width - 5 - remark_width - sum(column.width + column.gap for column in columns + figures)
-        spark = max(0, min(HISTORY_S, spare - 2)) if self._gpu_pct else 0
+        spark = max(0, min(len(self._fleet.history), spare - 2)) if self._gpu_pct else 0
         self.table.columns = [
             *columns,
             *[Column(width=spark, gap=1 if figures else 2)] * bool(spark),

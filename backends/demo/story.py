@@ -16,8 +16,6 @@ from clusterconsole.backends.state import Condition, FleetState, JobBrief
 
 FAULT_AFTER_STEP = 75
 LOOK_INTERVAL_S = 1.0
-# This machine pays for both ends of each sample, so a large fleet is sampled more slowly than a real one.
-SAMPLES_PER_S = 100
 
 
 class Story:
@@ -33,7 +31,6 @@ class Story:
     @contextlib.asynccontextmanager
     async def open_cluster(self, *, num_gpus: int | None = None) -> AsyncIterator[Cluster]:
         async with self._demo.cluster(num_gpus=num_gpus) as cluster:
-            cluster.monitor.samples_per_s = SAMPLES_PER_S
             plot = asyncio.create_task(self._break_a_gpu(cluster))
             try:
                 yield cluster

@@ -1,4 +1,4 @@
-"""Ask for a line of text, and stay open until it can be used."""
+"""The launch form's small dialogs: one field's value, and the equal command line."""
 
 from __future__ import annotations
 
@@ -9,44 +9,24 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
-from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.console.dialogs.base import Dialog
-from clusterconsole.widgets import glyphs
+from clusterconsole.console.dialogs.form import Form
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line
 
 T = TypeVar("T")
 
 
-def refusal_lines(error: ClusterConsoleError) -> list[Line]:
-    return [[(f"{glyphs.FAIL[0]} ", "label fail"), (" ".join(str(error).splitlines()), "fail")]]
+class AskValid(Form[T]):
+    """Answers with what `read` makes of the text."""
 
-
-class AskValid(Dialog[T]):
-    """Answers with what `read` makes of the text. If that raises, the error shows and the text is kept."""
-
-    AUTO_FOCUS = "Input"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "submit", "ok", priority=True, id="dialog.submit")]
-
-    def __init__(self, heading: str, help: str, value: str, read: Callable[[str], T]) -> None:
-        super().__init__(heading)
+    def __init__(self, label: str, help: str, value: str, read: Callable[[str], T]) -> None:
         self._entry = Input(value, select_on_focus=False)
-        self._advice = TextView([[(help, "dim")]], id="advice")
+        super().__init__(label, [[(help, "dim")]], {"Value": self._entry}, "Set")
         self._read = read
 
-    def compose_body(self) -> ComposeResult:
-        yield self._entry
-        yield self._advice
-
-    def action_submit(self) -> None:
-        # After the keys that the field has yet to take in.
-        self._entry.call_later(self._submit)
-
-    def _submit(self) -> None:
-        try:
-            self.answer(self._read(self._entry.value.strip()))
-        except ClusterConsoleError as error:
-            self._advice.show(refusal_lines(error))
+    def read(self) -> T:
+        return self._read(self._entry.value.strip())
 
 
 class CommandLineDialog(Dialog[None]):

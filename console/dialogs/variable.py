@@ -19,7 +19,6 @@ from clusterconsole.backends.launch.environment import why_dropped
 from clusterconsole.backends.launch.secrets import is_secret
 from clusterconsole.backends.launch.spec import EnvAction, EnvEdit
 from clusterconsole.console.dialogs.base import Dialog, field
-from clusterconsole.console.dialogs.setting import refusal_lines
 from clusterconsole.console.launch_form import YOU
 from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.canvas import Canvas, TextView
@@ -114,10 +113,6 @@ class VariableDialog(Dialog[EnvEdit]):
         self.focus_next()
 
     def action_submit(self) -> None:
-        # After the keys that the field has yet to take in.
-        (self.focused or self).call_later(self._submit)
-
-    def _submit(self) -> None:
         if self._name_box.has_focus and not self._value.value and self._action.value is not EnvAction.UNSET:
             self._name_box.value, _, self._value.value = self._name_box.value.partition("=")
             if not self._value.value:
@@ -127,7 +122,7 @@ class VariableDialog(Dialog[EnvEdit]):
             self.answer(self._edit())
         except ClusterConsoleError as error:
             self._refused = self._typed
-            self._advice.show(refusal_lines(error))
+            self._advice.show([[(line, "fail")] for line in str(error).splitlines()])
 
     def _edit(self) -> EnvEdit:
         name, action, nodes = self._name_box.value.strip(), EnvAction(self._action.value), self._node_set.value.strip()

@@ -15,6 +15,7 @@ from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.diagnosis.ddp import ddp_ranks
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
 from clusterconsole.backends.jobs.status import JobState, JobStatus
+from clusterconsole.backends.state import JobBrief
 from clusterconsole.console.dialogs.ranks import RanksDialog, StacksDialog
 from clusterconsole.console.screens.job_actions import RELAUNCH, STACKS, once, relaunch_job, stop_job, under_way
 from clusterconsole.console.screens.reading import ReadingScreen
@@ -58,6 +59,7 @@ class JobScreen(ReadingScreen):
         self._first_node = node
         self._latest_attempt = 0
         self._whole = False
+        self._listed: JobBrief | None = None
         self._explained: tuple[JobState, float] | None = None
         self._warnings: list[Line] = []
         self._headline = TextView(wraps=False, classes="headline")
@@ -82,7 +84,8 @@ class JobScreen(ReadingScreen):
     def update_view(self) -> None:
         super().update_view()
         if not (job := self.job):
-            self._headline.show([[("Jobs › ", "dim"), (self.job_id, "bold"), ("   asking its nodes…", "dim")]])
+            note = ("   asking its nodes…", "dim") if self._is_at("follow") else ("   could not be read", "fail")
+            self._headline.show([[("Jobs › ", "dim"), (self.job_id, "bold"), note]])
             return
         headline = job_headline(job, time.time(), under_way(self, RELAUNCH, STACKS), brief=self.is_compact)
         progress = [metrics_line(self.metrics.latest)] if self.is_compact and not self.verdict else []
@@ -139,8 +142,7 @@ class JobScreen(ReadingScreen):
         async def show() -> None:
             assert self.job
             job, victims = self.job, self.verdict.victims if self.verdict else ()
-            ddp = await asyncio.to_thread(ddp_ranks, job)
-            if (rank := await self.ask(RanksDialog(job, ddp, victims))) is not None:
+            if (rank := await self.ask(RanksDialog(job, ddp_ranks(job), victims))) is not None:
                 self.show_log(Showing.RANK, rank=rank)
 
         self.attempt("show the ranks", show)
@@ -194,10 +196,11 @@ class JobScreen(ReadingScreen):
             await self.backend.call(lambda cluster: cluster.monitor.read_jobs())
 
     async def _goes_on(self) -> bool:
-        """The list of jobs is a little behind, so the nodes have the last word."""
+        """A change in the list of jobs is the cue to ask the nodes, which have the last word."""
         listed = next((job for job in self.fleet.jobs if job.id == self.job_id), None)
-        if not self.job or not listed or (listed.state, listed.nodes) == (self.job.state, self.job.nodes):
+        if not self.job or not listed or listed == self._listed:
             return False
+        self._listed = listed
         now = await self.backend.call(lambda cluster: cluster.jobs.status(self.job_id))
         return (now.attempt, now.state) != (self.job.attempt, self.job.state)
 
@@ -245,7 +248,7 @@ class JobScreen(ReadingScreen):
         if verdict:
             brief = self.is_compact and not pane.is_maximized
             lines = [summary_line(verdict), *([] if brief else evidence_lines(verdict)), *self._offer(verdict)]
-        elif any(worker.group == "explain" and worker.node is self and worker.is_running for worker in self.workers):
+        elif self._is_at("explain"):
             lines = [[("Reading the logs and checking the nodes…", "dim")]]
         lines += self._warnings
         if not lines and pane.has_focus_within:
@@ -254,6 +257,9 @@ class JobScreen(ReadingScreen):
         pane.display = bool(lines)
         pane.annotate(cause_note(verdict) if verdict else ())
         self._reasons.show(lines)
+
+    def _is_at(self, group: str) -> bool:
+        return any(worker.group == group and worker.node is self and not worker.is_finished for worker in self.workers)
 
     def _offer(self, verdict: Verdict) -> Sequence[Line]:
         if not (verdict.restartable or verdict.blamed_nodes) or not self.check_action("relaunch", ()):

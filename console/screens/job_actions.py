@@ -25,15 +25,18 @@ _DOING = {LAUNCH: "launching", RELAUNCH: "relaunching", STACKS: "collecting stac
 
 def once(screen: ConsoleScreen, what: str, work: Callable[[], Awaitable[object]]) -> None:
     """As `attempt`, but a second key press does not start it again, and leaving the screen does not cut it short."""
-    if not under_way(screen, what):
+    if not _is_running(screen, what):
         screen.console_app.attempt(what, work, group=what)
         screen.refresh_view()
 
 
 def under_way(screen: ConsoleScreen, *whats: str) -> Line:
     """For a headline, while work of `once` waits for the nodes."""
-    running = (worker.group for worker in screen.workers if worker.group in whats and not worker.is_finished)
-    return [(f"   {_DOING[what]}…", "accent") for what in running]
+    return [(f"   {_DOING[what]}…", "accent") for what in whats if screen.is_active and _is_running(screen, what)]
+
+
+def _is_running(screen: ConsoleScreen, what: str) -> bool:
+    return any(worker.group == what and not worker.is_finished for worker in screen.workers)
 
 
 async def stop_job(screen: ConsoleScreen, job_id: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -314,8 +315,10 @@ class LaunchScreen(ConsoleScreen):
         draft, text = self.draft, field.text(self.draft)
         if field.choices:
             self.edit(field.read(draft, field.choices[(field.choices.index(text) + 1) % len(field.choices)]))
-        else:
+        elif text.isprintable():
             self.attempt("change the field", ask)
+        else:
+            self.notify("This holds a line break or a control character. Change it in $EDITOR.", severity="warning")
 
     def _edit_variable(self, action: EnvAction | None) -> None:
         """None changes the value as it is given now."""
@@ -323,9 +326,11 @@ class LaunchScreen(ConsoleScreen):
             return
         last = self.draft.last_edit(variable.name, self._devices.node)
         own = last if last and last.origin == YOU and not action else None
-        hidden = not action and MASK in (variable.value or "")
-        value = "" if hidden or action else variable.value or ""
-        edit = own or EnvEdit(variable.name, action or EnvAction.SET, value, YOU)
+        edit = own or EnvEdit(variable.name, action or EnvAction.SET, "" if action else variable.value or "", YOU)
+        # A field can hold neither a secret that we see only masked, nor control characters.
+        hidden = not edit.value.isprintable() or (not action and MASK in (variable.value or ""))
+        if hidden and not (own and own.value.isprintable()):
+            edit = replace(edit, value="")
         self._ask_for_edit(VariableDialog(edit, self.fleet.nodes, hidden=hidden), own)
 
     def _ask_for_edit(self, dialog: VariableDialog, replacing: EnvEdit | None) -> None:

@@ -55,8 +55,7 @@ async def launch(console, question="Launch tiny-llm?"):
 async def answer(console, heading, text):
     """Replace the text of the dialog that has this heading."""
     await console.sees(heading)
-    console.app.screen.focused.value = text
-    await console.press("enter")
+    await console.press("end", "ctrl+u", *text, "enter")
 
 
 @contextlib.asynccontextmanager

@@ -127,6 +127,7 @@ async def test_stop_asks_first_and_then_ends_every_rank(make_demo):
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 async def test_a_node_out_of_reach_is_unknown_and_read_only_cannot_stop(make_demo):
     demo = make_demo(2)
     async with job_screen(demo, demo.job(*ENDLESS_JOB), read_only=True) as (console, job):
@@ -139,6 +140,7 @@ async def test_a_node_out_of_reach_is_unknown_and_read_only_cannot_stop(make_dem
         assert (await status(console, job)).state is JobState.RUNNING
 
 
+@pytest.mark.slow
 async def test_a_fault_in_the_code_offers_no_spare_and_a_relaunch_from_elsewhere_is_followed(make_demo):
     demo = make_demo(2)
     code = "import os, time\nif os.environ['RANK'] == '1' and not os.path.exists('fixed'): {}['lr']\ntime.sleep(600)"

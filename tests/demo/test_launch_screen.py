@@ -27,7 +27,8 @@ async def jobs_of(console):
 async def test_each_kind_of_edit_reaches_the_ranks_and_a_secret_is_never_shown(make_demo):
     demo = make_demo(2)
     secret = EnvEdit("HF_TOKEN", EnvAction.SET, "hunter2", "your shell")
-    async with launch_form(demo, script(demo, WITNESS, env=(secret,)), size=(200, 60)) as console:
+    prompt = EnvEdit("PS1", EnvAction.SET, "\x1b[2J[/data]", "your shell", ambient=True)
+    async with launch_form(demo, script(demo, WITNESS, env=(secret, prompt)), size=(200, 60)) as console:
         await console.press("enter")
         await answer(console, "Quote as in a shell", "script.py --note 'a [b] $c'")
         await console.press("a", *"ib_hc", "tab", *"mlx5", "down", "down", "down", *"gpu02", "enter")
@@ -43,7 +44,11 @@ async def test_each_kind_of_edit_reaches_the_ranks_and_a_secret_is_never_shown(m
         await console.press("enter")
         await settled(console)
         await console.sees("HF_TOKEN=******", "you, prepend")
-        await console.press("y")
+        await go_to_variable(console, "PS1")
+        await console.press("enter")
+        await console.sees("hidden; type the new value")
+        assert all(line.isprintable() for line in console.text.splitlines())
+        await console.press("escape", "y")
         await console.sees("It takes HF_TOKEN from your shell")
         assert "s3cr" not in console.text + console.app.clipboard
         assert "hunter2" not in console.text + console.app.clipboard
@@ -155,6 +160,10 @@ async def test_the_mouse_toggles_a_gpu_and_read_only_cannot_launch(make_demo):
     async with launch_form(demo, script(demo, WITNESS), read_only=True) as console:
         await console.click("■", inside=console.app.screen.query_one("#grid"))
         await console.sees("3 ranks on 2 nodes", "CUDA_VISIBLE_DEVICES=1")
+        await console.press("right", "space")
+        await console.sees("Not ready", "every GPU is switched off")
+        await console.press("right", "space")
+        await console.sees("3 ranks on 2 nodes", "CUDA_VISIBLE_DEVICES=2")
         await console.press("L", "y", "escape")
         await settled(console)
         assert "L launch" not in console.text
