@@ -63,6 +63,7 @@ def test_on_a_terminal_it_offers_this_machine_and_opens_a_shell_there(cli, tmp_p
         os.write(ours, keys)
 
     try:
+        wait_until(lambda: b"1 node" in read(), "the first snapshot")
         answer(b"no hostfile", b"\r")
         answer(b"metric", b"s")
         answer(b"A shell on localhost", f"touch {tmp_path}/was-here; exit\n".encode())
