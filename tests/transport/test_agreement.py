@@ -147,6 +147,7 @@ async def test_we_log_in_where_ssh_does_and_are_refused_where_it_is(name, site, 
         names = {**names, "here": here, "agent": here / "agent"}
         monkeypatch.setenv("MY_AGENT", str(names["agent"]))
         monkeypatch.setenv("MARK", "sent")
+        monkeypatch.setattr("clusterconsole.backends.transport.pacing.RETRIES_WHEN_DROPPED", 0)
         if case.agent:
             stack.enter_context(agent_with([names["keys"] / key for key in case.agent], names["agent"]))
         is_refused = isinstance(case.outcome, Step)

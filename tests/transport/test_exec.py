@@ -75,10 +75,13 @@ def test_json_tells_output_from_failure(cli, lab, tmp_path):
 
 @pytest.mark.parametrize("transport", ["asyncssh", "ssh"])
 def test_a_flood_arrives_whole_and_cannot_act_on_the_terminal(cli, flags, transport):
-    result = cli("exec", *flags, "--transport", transport, r"seq 400000; printf '\033]0;title\007\033[2Jend\n'")
+    result = cli("exec", *flags, "--transport", transport, r"seq -f %20g 120000; printf '\033]0;title\007\033[2Jend\n'")
     lines = result.stdout.splitlines()
-    assert [line[10:] for line in lines if line.startswith("node0002: ")] == [*map(str, range(1, 400001)), "end"]
-    assert len(lines) == 3 * 400001
+    assert [line[10:].strip() for line in lines if line.startswith("node0002: ")] == [
+        *map(str, range(1, 120001)),
+        "end",
+    ]
+    assert len(lines) == 3 * 120001
 
 
 @pytest.mark.parametrize(("host", "transport"), [("node0001", "asyncssh"), ("node0001", "ssh"), ("localhost", "auto")])

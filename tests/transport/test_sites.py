@@ -1,5 +1,6 @@
 """Bastions, the system's ssh, login shells and other things that real sites have."""
 
+import asyncio
 import json
 import os
 import resource
@@ -76,6 +77,16 @@ async def test_a_bastion_that_refuses_is_not_tried_for_each_node(lab, bastion, t
     errors = errors_of(await run_on(cluster_of(lab.hosts[1:], config, transport=transport), fanout=1))
     assert all(error.startswith("jump host ") and "login refused for nobody" in error for error in errors)
     assert (bastion.folder / "sshd0.log").read_text().count("User nobody") == 1
+
+
+async def test_a_login_that_max_startups_drops_is_tried_again(make_lab, monkeypatch):
+    monkeypatch.setattr("clusterconsole.backends.transport.pacing.RETRIES_WHEN_DROPPED", 8)
+    lab = make_lab(1, sshd_options={**QUICK_KEX, "MaxStartups": "1"})
+    with socket.create_connection((lab.address["node0001"], lab.port)) as in_the_way:
+        assert in_the_way.recv(4) == b"SSH-"
+        running = asyncio.create_task(run_on(cluster_of(lab.hosts, lab.ssh_config)))
+        await eventually(lambda: "maxstartups" in (lab.folder / "sshd0.log").read_text().lower())
+    assert errors_of(await running) == [None]
 
 
 async def test_a_live_control_master_is_used(lab, tmp_path):
