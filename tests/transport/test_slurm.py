@@ -94,3 +94,14 @@ def test_slurms_drain_reasons_are_shown_beside_ours(slurm):
         slurm.run("scontrol", "update", "nodename=n2", "state=resume", check=True)
     assert re.search(r"n2.*fan 3 \| ticket 4711", result.stdout + result.stderr)
     assert re.search("n3.*slow link", result.stdout)
+
+
+def test_the_documented_on_fail_command_drains_a_failed_node(slurm, tmp_path):
+    (command,) = re.findall(r"'(scontrol update .*)'", (REPOSITORY / "docs/slurm.md").read_text())
+    (tmp_path / "site.conf").write_text("* || check_gpu_count 64\n")
+    with slurm.allocation("--nodelist=n3") as inside:
+        flags = ("--profile", tmp_path / "site.conf", "--on-fail", command)
+        result = slurm.run("clusterconsole", "check", *SRUN, *flags, env=inside)
+    reason = slurm.run("sinfo", "-hN", "-n", "n3", "-o", "%E").stdout
+    slurm.run("scontrol", "update", "nodename=n3", "state=resume")
+    assert "gpu_count" in reason, result.stdout + result.stderr
