@@ -47,7 +47,7 @@ class Controller:
         self._reports: list[asyncio.Task[str | None]] = []
 
     async def events(self, *, output: bool) -> AsyncGenerator[Event, None]:
-        """Each attempt ends with its verdict."""
+        """Each attempt ends with its verdict. Await `reported` afterwards."""
         jobs = self._cluster.jobs
         while not self.is_over:
             record = self.record
@@ -72,8 +72,10 @@ class Controller:
                 self._reports.append(asyncio.create_task(report))
             self.is_over = not restarted
         jobs.journal.give_up_control(self.record.id, self._take_lock())
-        for problem in filter(None, await asyncio.gather(*self._reports)):
-            yield Notice(problem)
+
+    async def reported(self) -> list[str]:
+        """Wait for the `--on-fail` commands that were started, and give what went wrong with them."""
+        return list(filter(None, await asyncio.gather(*self._reports)))
 
     def leave(self) -> bool:
         """Stop watching. True if a controller in the background goes on with the job."""
@@ -131,6 +133,8 @@ async def _serve(order: background.Order) -> None:
                 background.log("\n".join(event.lines()))
             elif isinstance(event, Notice):
                 background.log(event.text)
+        for problem in await controller.reported():
+            background.log(problem)
 
 
 def main(order: bytes) -> None:

@@ -48,16 +48,23 @@ class Jobs:
 
     async def start(self, preview: Preview) -> JobStatus:
         """Restarts and `--on-fail` are left to a controller in the background."""
+        record, lock = await self.start_in_control(preview)
+        if preview.spec.needs_controller:
+            background.hand_over(self._cluster, record, preview.spec, preview.spec.max_restarts, lock)
+        return await self.status_of(record)
+
+    async def start_in_control(
+        self, preview: Preview, unwanted: Unwanted | None = None
+    ) -> tuple[JobRecord, int | None]:
+        """The caller gets the controller's lock, if the job needs a controller."""
         if not (preview.plan and preview.spec.needs_controller):
-            return await self.status_of(await self.start_uncontrolled(preview))
+            return await self.start_uncontrolled(preview, unwanted), None
         lock = self.journal.take_control(preview.plan.job_id)
         try:
-            record = await self.start_uncontrolled(preview)
+            return await self.start_uncontrolled(preview, unwanted), lock
         except BaseException:
             self.journal.give_up_control(preview.plan.job_id, lock)
             raise
-        background.hand_over(self._cluster, record, preview.spec, preview.spec.max_restarts, lock)
-        return await self.status_of(record)
 
     async def start_uncontrolled(self, preview: Preview, unwanted: Unwanted | None = None) -> JobRecord:
         return await start_attempt(preview, self.catalog, self.journal, unwanted)
@@ -76,11 +83,14 @@ class Jobs:
         return await observe(self.pool_of(record), record, unreachable)
 
     async def stop(self, job_id: str, force: bool = False) -> JobStatus:
-        record = await self.catalog.latest(job_id)
+        record = await self.catalog.latest(job_id, ask_spares=True)
         while True:
             status = await end_job(self.pool_of(record), record, Ending.STOPPED, force=force)
             # A controller may have started the next attempt before it could see the stop.
-            if (record := await self.catalog.latest(job_id)).attempt == status.attempt:
+            record = await self.catalog.latest(
+                job_id, ask_spares=record.max_restarts > 0 and status.state is JobState.FAILED
+            )
+            if record.attempt == status.attempt:
                 return status
 
     async def why(self, job_id: str, attempt: int | None = None) -> Verdict:
@@ -114,7 +124,7 @@ class Jobs:
         ignore: Sequence[str] = (),
     ) -> Preview:
         """It changes nothing: with `exclude_blamed` it only shows the plan without those nodes."""
-        record = await self.catalog.latest(job_id)
+        record = await self.catalog.latest(job_id, ask_spares=True)
         pool = self.pool_of(record)
         status = await relaunch.confirm_ended(pool, record, await self.status_of(record))
         if self.journal.controller(job_id) is ControllerState.ALIVE:
@@ -152,7 +162,8 @@ class Jobs:
     ) -> AsyncGenerator[LogChunk | JobStatus, None]:
         """One attempt. The last event is always its status."""
         record = await self.catalog.attempt(job_id, attempt)
-        follower = Follower(self.pool_of(record), record, wait=wait, recent=recent, output=output, rank=rank)
+        pool, has_ended = self.pool_of(record), self._verdicts.is_settled(record)
+        follower = Follower(pool, record, wait=wait, recent=recent, output=output, rank=rank, has_ended=has_ended)
         async with contextlib.aclosing(follower.events()) as events:
             async for event in events:
                 yield event

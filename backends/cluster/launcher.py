@@ -39,7 +39,12 @@ class Attempt(Preview):
 
 
 async def prepare_attempt(
-    cluster: Cluster, spec: LaunchSpec, selection: Selection, previous: JobRecord | None = None, *, same_size: bool = False
+    cluster: Cluster,
+    spec: LaunchSpec,
+    selection: Selection,
+    previous: JobRecord | None = None,
+    *,
+    same_size: bool = False,
 ) -> Attempt:
     from clusterconsole.backends.launch.preflight import prepare_launch
 

@@ -21,7 +21,7 @@ class Pruned:
 
 async def prune(jobs: Jobs, job_id: str) -> Pruned:
     """A node that is out of reach keeps its folder, and a later prune that lists it finds the job again."""
-    record = await jobs.catalog.latest(job_id)
+    record = await jobs.catalog.latest(job_id, ask_spares=True)
     status = await jobs.status_of(record)
     if (
         status.state in (JobState.RUNNING, JobState.STARTING)

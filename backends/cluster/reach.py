@@ -48,7 +48,9 @@ class Reach:
 def _overlaid(stored: TransportOptions, given: TransportOptions) -> TransportOptions:
     default = TransportOptions()
     # A job stays in the allocation in which it was started, whichever one we are in now.
-    names = (field.name for field in dataclasses.fields(default) if not (field.name == "slurm_job" and stored.slurm_job))
+    names = (
+        field.name for field in dataclasses.fields(default) if not (field.name == "slurm_job" and stored.slurm_job)
+    )
     return dataclasses.replace(
         stored, **{name: getattr(given, name) for name in names if getattr(given, name) != getattr(default, name)}
     )

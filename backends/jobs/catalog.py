@@ -12,6 +12,7 @@ from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.directory import Directory, PartEntry, Sightings
 from clusterconsole.backends.jobs.journal import Journal
 from clusterconsole.backends.jobs.record import JobRecord, is_job_id
+from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.transport.pool import SessionPool
 
 
@@ -105,12 +106,18 @@ class Catalog:
             advice += f" Not reached: {fold(self.unheard)}."
         raise InputError("there is no job" + ("" if text is None else f" {text!r}"), advice)
 
-    async def latest(self, job_id: str) -> JobRecord:
-        """Another machine may have relaunched it, so the nodes of the last attempt that we know are asked."""
+    async def latest(self, job_id: str, *, ask_spares: bool = False) -> JobRecord:
+        """Another machine may have relaunched it, so the nodes of the last attempt that we know are asked.
+
+        That misses an attempt that runs on spares alone. Whoever acts on the answer must `ask_spares`.
+        """
         record = self.known(job_id) or await self._first_sight(job_id)
         while True:
             pool = self._reach(record)
             seen = await self._directory(pool).look(record.nodes)
+            parts = seen.parts.get((job_id, record.attempt), {}).values()
+            if ask_spares and not any(part.state is JobState.RUNNING for part in parts):
+                seen = await self._directory(pool).look(host.name for host in record.selection.hosts)
             attempt = seen.latest_attempts().get(job_id, 0)
             if attempt <= record.attempt:
                 return record

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
+from clusterconsole.backends.agent.jobs.folder import NO_FOLDER
 from clusterconsole.backends.jobs.lines import ChunkKind, LogChunk
 from clusterconsole.backends.jobs.merge import TICK_S, Merger, Tasks, batch_bytes
 from clusterconsole.backends.jobs.observe import STATUS_TIMEOUT_S, decode_part, unseen
@@ -37,11 +38,15 @@ class _Answer:
     segment: int
     offset: int
     more: bool
+    skipped: bool = False
     status: Any = None
 
 
 class Follower:
-    """With `wait` it lasts until the attempt ends. Without, it gives what there is now."""
+    """With `wait` it lasts until the attempt ends. Without, it gives what there is now.
+
+    `has_ended` says that its end was seen before, so that nodes which are out of reach are not waited for.
+    """
 
     def __init__(
         self,
@@ -52,11 +57,13 @@ class Follower:
         recent: bool = False,
         output: bool = True,
         rank: int | None = None,
+        has_ended: bool = False,
     ) -> None:
         self._pool = pool
         self._record = record
         self._wait = wait
         self._rank = rank
+        self._has_ended = has_ended
         self._sources = {p.node for p in record.placements if output and (rank is None or rank in p.ranks)}
         self._placements = [p for p in record.placements if wait or p.node in self._sources]
         self._parts = {p.node: unseen(p, None) for p in record.placements}
@@ -102,7 +109,7 @@ class Follower:
         self._tasks.are_done()
         if not self._merger.is_empty or not self._reading <= self._lost_at.keys():
             return False
-        if not self._reading or not self._wait:
+        if not self._wait or self._has_ended or all(self._parts[node].error == NO_FOLDER for node in self._reading):
             return True
         # With every node out of reach it is our own connection that is down, and the job runs on.
         if len(self._reading) == len(self._parts):
@@ -141,7 +148,7 @@ class Follower:
             if part:
                 revision, refresh_at = answer.status.get("revision"), time.monotonic() + REFRESH_S
                 self._update(part)
-            chunks += log.feed(answer.segment, answer.offset, data, session.clock_offset_s)
+            chunks += log.feed(answer.segment, answer.offset, data, session.clock_offset_s, answer.skipped)
             done = not answer.more and (self._parts[node].state.ended or not self._wait)
             if done and self._wait and self._parts[node].survivors and not swept:
                 # Its supervisor may have been killed and left ranks behind, which nobody else will end.

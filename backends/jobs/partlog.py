@@ -21,10 +21,12 @@ class PartLog:
         self._touched: set[int] = set()
         self._gap: str | None = None
 
-    def feed(self, segment: int, offset: int, data: bytes, clock_offset_s: float) -> list[LogChunk]:
+    def feed(
+        self, segment: int, offset: int, data: bytes, clock_offset_s: float, skipped: bool = False
+    ) -> list[LogChunk]:
         if self.position is None:
             self._gap = "earlier output is left out here; `clusterconsole logs` has it" if segment else None
-        elif segment > self.position[0] + 1:
+        elif skipped or segment > self.position[0] + 1:
             self._gap = "output was dropped here, to keep the log within log_limit_mib"
         elif segment != self.position[0] and self._rest:
             self._gap = "some output was lost here"

@@ -123,7 +123,7 @@ def stop_command(job: str, force: bool, nodes: NodeOptions, as_json: bool) -> in
 
 async def _only_running_namesake(cluster: Cluster, nodes: NodeOptions, text: str, job_id: str) -> str:
     """A name means its newest job elsewhere, but stopping the wrong one of two cannot be undone."""
-    if job_id.startswith(text):
+    if job_id == text:
         return job_id
     jobs = await cluster.jobs.summaries(everywhere=not names_nodes(nodes))
     running = [job.id for job in jobs if job.name == text and not job.state.ended]

@@ -89,7 +89,7 @@ _OPTIONS = (
     ),
     click.option("--max-restarts", type=click.IntRange(0), metavar="N", help="Restart after a failure, on spares."),
     _switch("--no-hook", text="Put nothing in the ranks' Python: no stacks, steps or DDP data."),
-    click.option("--on-fail", metavar="CMD", help="Run this here for each node that a failure is blamed on."),
+    click.option("--on-fail", metavar="CMD", help="Run this here after each failed attempt, with the verdict."),
     _switch("-q", "--quiet", text="Print only the job's output, warnings and errors."),
     json_option,
     click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[--] SCRIPT [ARGS]..."),
@@ -131,19 +131,13 @@ def read_flags(nodes: NodeOptions, values: dict[str, Any]) -> tuple[NodeOptions,
     return nodes, new_spec(**options)
 
 
-def run(
-    nodes: NodeOptions,
-    spec: LaunchSpec,
-    selection: Selection | None,
-    values: dict[str, Any],
-    on_started: Callable[[str], None] | None = None,
-) -> int:
+def run(nodes: NodeOptions, spec: LaunchSpec, selection: Selection | None, values: dict[str, Any]) -> int:
     if values["dry_run"]:
         return _dry_run(nodes, spec, selection, values["as_json"], values["quiet"])
     from clusterconsole.console.commands.running import run_launch
 
     how = {name: values[name] for name in ("detach", "as_json", "on_term", "quiet")}
-    return run_launch(nodes, spec, selection=selection, on_started=on_started, **how)
+    return run_launch(nodes, spec, selection=selection, **how)
 
 
 def _dry_run(nodes: NodeOptions, spec: LaunchSpec, selection: Selection | None, as_json: bool, quiet: bool) -> int:

@@ -37,13 +37,10 @@ def run_launch(
     as_json: bool,
     on_term: str,
     quiet: bool = False,
-    on_started: Callable[[str], None] | None = None,
 ) -> int:
-    """`on_started` gets the job's id."""
-
     async def launch() -> int:
         async with nodes.cluster(selection) as cluster:
-            run = Run(cluster, detach=detach, as_json=as_json, on_term=on_term, quiet=quiet, on_started=on_started)
+            run = Run(cluster, detach=detach, as_json=as_json, on_term=on_term, quiet=quiet)
             return await run.to_the_end(lambda: cluster.jobs.preview(spec))
 
     return asyncio.run(launch())
@@ -58,20 +55,19 @@ class Run:
         as_json: bool,
         on_term: str,
         quiet: bool = False,
-        on_started: Callable[[str], None] | None = None,
     ) -> None:
         self._cluster = cluster
         self._detach = detach
         self._as_json = as_json
         self._stopping_signals = (signal.SIGINT, signal.SIGTERM) if on_term == "stop" else (signal.SIGINT,)
         self._quiet = quiet
-        self._on_started = on_started
         self._printer = Printer(lambda error: self._leave(broken_output(self._printer, error)), as_json=as_json)
         # Set by a signal or a broken stdout. It replaces the job's own.
         self._exit_code: int | None = None
         self._stop_count = 0
         self._controller: Controller | None = None
         self._is_starting = False
+        self._is_reporting = False
         self._work: asyncio.Task[Any] | None = None
         self._stops: list[asyncio.Task[None]] = []
 
@@ -83,9 +79,16 @@ class Run:
                 with contextlib.suppress(asyncio.CancelledError, StartCancelled):
                     code = await self._work
             finally:
-                self._part()
                 for stop in self._stops:
                     stop.cancel()
+                # From here on a signal stops no job, and only cuts the waiting short.
+                controller, self._controller = self._controller, None
+                if controller:
+                    self._part_from(controller)
+                    self._is_reporting = True
+                    self._work = asyncio.create_task(self._see_reports_out(controller))
+                    await asyncio.wait([self._work])
+                    self._is_reporting = False
                 self._work = asyncio.create_task(self._printer.finish())
                 await asyncio.wait([self._work], timeout=None if self._exit_code is None else LAST_LINES_S)
         return code if self._exit_code is None else self._exit_code
@@ -96,8 +99,6 @@ class Run:
         if not preview.ready:
             raise preview.refusal()
         record = await self._start(preview)
-        if self._on_started:
-            self._on_started(record.id)
         if self._detach and not self._stop_count:
             show(json.dumps({"job": record.id}) if self._as_json else record.id)
             return 0
@@ -115,18 +116,12 @@ class Run:
         async def is_unwanted() -> bool:
             return self._exit_code is not None
 
-        assert preview.plan
-        jobs, spec = self._cluster.jobs, preview.spec
-        lock = jobs.journal.take_control(preview.plan.job_id) if spec.needs_controller else None
         self._is_starting = True
         try:
-            record = await jobs.start_uncontrolled(preview, is_unwanted)
-        except BaseException:
-            jobs.journal.give_up_control(preview.plan.job_id, lock)
-            raise
+            record, lock = await self._cluster.jobs.start_in_control(preview, is_unwanted)
         finally:
             self._is_starting = False
-        self._controller = Controller(self._cluster, record, spec, spec.max_restarts, lock)
+        self._controller = Controller(self._cluster, record, preview.spec, preview.spec.max_restarts, lock)
         if not self._quiet:
             ranks = f"{record.world_size} rank{'s' * (record.world_size != 1)}"
             self._printer.message(f"Job {record.id} ({record.name}) started: {ranks} on {fold(record.nodes)}.")
@@ -144,10 +139,10 @@ class Run:
             self._work.cancel()
 
     def _leave(self, exit_code: int) -> None:
-        """A stop that is under way goes on: a terminal often closes right after its Ctrl-C."""
+        """A stop that is under way goes on: a terminal often closes right after its Ctrl-C. So does `--on-fail`."""
         if self._exit_code is None:
             self._exit_code = exit_code
-            if self._work and not self._is_starting:
+            if self._work and not self._is_starting and not self._is_reporting:
                 self._work.cancel()
 
     def _stop(self) -> None:
@@ -167,9 +162,11 @@ class Run:
                 for line in unconfirmed(status):
                     self._printer.message(f"Warning: {line}")
 
-    def _part(self) -> None:
-        if not (controller := self._controller):
-            return
+    async def _see_reports_out(self, controller: Controller) -> None:
+        for problem in await controller.reported():
+            self._printer.message(problem)
+
+    def _part_from(self, controller: Controller) -> None:
         job_id, was_over = controller.record.id, controller.is_over
         if controller.leave() and not self._quiet:
             log = self._cluster.jobs.journal.controller_log(job_id)

@@ -43,6 +43,28 @@ def test_a_job_whose_nodes_are_all_gone_is_unknown_unless_its_end_was_seen(make_
     ]
     assert list(listed["unreachable"]) == ["node0001"]
     assert site.run("logs", "unseen").returncode == 1
+    assert site.run("attach", "seen").returncode == 0
+
+
+def test_attach_gives_up_on_a_job_that_another_machine_pruned(make_site):
+    site = make_site(1)
+    job_id = site.detach(site.script("pass"))
+    site.wait_until_clean()
+    assert site.run("prune", job_id, env=site.second_machine()).returncode == 0
+    result = site.run("attach", job_id)
+    assert result.returncode == 1 and "no folder for the job" in result.stderr
+
+
+def test_an_attempt_that_another_machine_started_on_a_spare_is_found(make_site):
+    site = make_site(2)
+    script, elsewhere = site.script(f"sys.exit(3) if attempt == 0 else None; {WAITS}"), site.second_machine()
+    site.run("launch", "--num-nodes", 1, script)
+    job_id = site.job()["id"]
+    site.run("exclude", "node0001", "--reason", "bad", env=elsewhere)
+    assert site.run("relaunch", "-d", job_id, env=elsewhere).returncode == 0
+    script.pids(1, attempt=1)
+    assert "still running" in site.cli("relaunch", "--dry-run", job_id).stderr
+    assert site.cli("stop", job_id).stdout == f"Job {job_id} stopped.\n"
 
 
 def test_stop_refuses_a_name_that_two_running_jobs_share(make_site):

@@ -1,13 +1,14 @@
 """Starting, failing and stopping, on real OpenSSH."""
 
 import os
+import shutil
 import signal
 import subprocess
 
 import pytest
 
 from tests.support.lab import free_port
-from tests.support.site import kill, lines_of, wait_until_gone
+from tests.support.site import Script, kill, lines_of, wait_until_gone
 from tests.support.tools import need_python36
 from tests.support.waiting import is_alive, wait_until
 
@@ -170,6 +171,7 @@ def test_a_child_that_keeps_the_pipe_open_does_not_hold_the_job(make_site):
     site = make_site(1)
     result = site.run("launch", site.script('subprocess.Popen(["sleep", "1000"])'))
     assert result.returncode == 0
+    assert "node0001: the ranks left processes running, which were ended: sleep" in result.stderr
     site.wait_until_clean()
 
 
@@ -224,3 +226,21 @@ def test_a_job_runs_under_an_agent_on_python_36(make_site, own_home):
     assert launch.returncode == 5, errors
     assert lines_of(output, 0) == [f"{os.path.realpath(need_python36())} grüße"]
     site.wait_until_clean()
+
+
+@pytest.mark.parametrize("spelling", ["link", "copy"])
+def test_a_supervisor_that_is_not_found_under_its_name_is_not_taken_for_dead(cli, tmp_path, own_home, spelling):
+    """A copy stands for a bind mount or another network namespace: the folder is there, and the socket is not."""
+    script = Script(tmp_path / "script", WAITS)
+    job_id = cli("launch", "-d", "-w", "localhost", "--num-gpus", 1, "--env", "LAB_NODE=", script).stdout.strip()
+    try:
+        (pid,) = script.pids(1)
+        if spelling == "link":
+            (tmp_path / "state").symlink_to(own_home / "state")
+        else:
+            shutil.copytree(own_home / "state", tmp_path / "state", ignore=shutil.ignore_patterns(".*"))
+        (job,) = cli.json("jobs", env={"XDG_STATE_HOME": str(tmp_path / "state")})["jobs"]
+        assert (job["id"], job["state"]) == (job_id, "running" if spelling == "link" else "unknown")
+    finally:
+        script.tell("end")
+    wait_until_gone([pid])

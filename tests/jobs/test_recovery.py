@@ -130,6 +130,18 @@ def test_relaunch_takes_a_spare_and_reads_secrets_from_the_nodes(make_site, own_
     }
 
 
+def test_a_closed_terminal_does_not_cut_an_on_fail_command_short(make_site):
+    site = make_site(1)
+    report = "touch begun; until [ -e go ]; do sleep 0.05; done; touch sent"
+    launch = site.start("launch", "--on-fail", report, site.script("sys.exit(1)"))
+    wait_until((site.cli.cwd / "begun").exists, "the command to start")
+    launch.send_signal(signal.SIGHUP)
+    site.job()
+    (site.cli.cwd / "go").touch()
+    launch.wait()
+    assert (site.cli.cwd / "sent").exists()
+
+
 def test_a_failing_on_fail_command_is_reported_and_node_text_stays_text(make_site, tmp_path):
     site = make_site(1)
     script = site.script(f'raise ValueError("$(touch {tmp_path}/planted)")')

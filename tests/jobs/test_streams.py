@@ -1,10 +1,12 @@
 """Bytes may arrive cut anywhere, and must give the same frames, records and lines."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterconsole.backends.agent.jobs import logfile
+from clusterconsole.backends.agent.jobs import logfile, operations
 from clusterconsole.backends.agent.wire import MAX_FRAME_BYTES, FrameReader, WireError, pack
 from clusterconsole.backends.jobs.lines import ChunkKind, LineAssembler
 from clusterconsole.backends.jobs.partlog import PartLog
@@ -66,6 +68,24 @@ def test_each_rank_gets_its_own_lines_back_from_the_log(writes, sizes):
     for rank in (0, 1):
         written = b"".join(text for writer, text in writes if writer == rank)
         assert b"".join(chunk.data for chunk in chunks if chunk.rank == rank) == as_a_terminal_shows(written)
+
+
+def test_a_segment_that_was_dropped_under_its_reader_leaves_a_mark(tmp_path):
+    folder = tmp_path / "clusterconsole/jobs/n/job.0"
+    folder.mkdir(parents=True)
+    line = logfile.pack(logfile.Record(1.0, 0, logfile.OUTPUT, b"line\n"))
+    request = SimpleNamespace(agent=SimpleNamespace(environ={"XDG_STATE_HOME": str(tmp_path)}, node="n"))
+    log = PartLog(Placement("n", 0, 1), recent=False)
+
+    def read():
+        answer, data = operations.read(request, "job", 0, log.position, 1024, None, 0)
+        return [chunk.kind for chunk in log.feed(answer["segment"], answer["offset"], data, 0, answer["skipped"])]
+
+    for number in range(2):
+        (folder / f"output-{number:06d}.log").write_bytes(line)
+        assert read() == [ChunkKind.OUTPUT]
+    (folder / "output-000001.log").rename(folder / "output-000002.log")
+    assert read() == [ChunkKind.NOTE, ChunkKind.OUTPUT]
 
 
 def test_damage_in_a_log_is_marked_and_reading_goes_on():

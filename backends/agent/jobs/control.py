@@ -21,7 +21,8 @@ class NoSupervisor(Refusal):
 
 
 def socket_name(folder: PartFolder) -> str:
-    return "clusterconsole-job-" + hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:32]
+    """One home can have several spellings, such as under srun and under sshd."""
+    return "clusterconsole-job-" + hashlib.sha256(os.fsencode(os.path.realpath(folder.path))).hexdigest()[:32]
 
 
 def listen(folder: PartFolder) -> socket.socket:

@@ -19,6 +19,8 @@ STOP_REQUESTED = "stop-requested"
 # Space that is given back when the disk is full, so that the job's last words and result still fit.
 RESERVE = "reserve"
 
+NO_FOLDER = "this node has no folder for the job"
+
 _PART_NAME = re.compile(r"([0-9A-Za-z][0-9A-Za-z_-]{0,63})\.([0-9]{1,9})\Z")
 
 

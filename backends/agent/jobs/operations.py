@@ -93,7 +93,8 @@ def read(
 ) -> Reply:
     """Wait up to `wait_s` for a status other than `revision`, or output past `position`.
 
-    A `position` of None is near the end of the log, and a `size` of 0 asks for no output.
+    A `position` of None is near the end of the log, and a `size` of 0 asks for no output. `skipped` says that the
+    segment of `position` has been dropped, with whatever it held past it.
     """
     folder = part_folder(request, job, attempt)
     deadline = time.monotonic() + wait_s
@@ -101,11 +102,13 @@ def read(
     while True:
         # The status comes first: once it says that the part has ended, the log is complete.
         current = part_status(folder, revision)
-        segment, offset = position or ((logfile.segments(folder.path) or [0])[-2:][0], 0)
-        segment, offset, data, more = logfile.read_from(folder.path, segment, offset, size)
+        wanted, offset = position or ((logfile.segments(folder.path) or [0])[-2:][0], 0)
+        segment, offset, data, more = logfile.read_from(folder.path, wanted, offset, size)
         changed = current and (current.get("revision") != revision or current["state"] in ENDED)
         if data or changed or time.monotonic() >= deadline or request.cancelled.wait(pause_s):
-            return Reply({"status": current, "segment": segment, "offset": offset, "more": more}, data)
+            skipped = segment > wanted and not os.path.exists(logfile.segment_path(folder.path, wanted))
+            answer = {"status": current, "segment": segment, "offset": offset, "more": more, "skipped": skipped}
+            return Reply(answer, data)
         pause_s = min(MAX_POLL_S, pause_s * 1.5)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..request import Refusal
 from . import control, processes
-from .folder import PLAN, STATUS, STOP_REQUESTED, PartFolder
+from .folder import NO_FOLDER, PLAN, STATUS, STOP_REQUESTED, PartFolder
 from .processes import Process
 from .ranks import MARK_VARIABLE
 from .teardown import SCAN_INTERVAL_S, Teardown
@@ -28,7 +28,7 @@ def part_status(folder: PartFolder, revision: "int | None" = None) -> "dict[str,
 
 def _stored_status(folder: PartFolder) -> "dict[str, Any]":
     if not os.path.isdir(folder.path):
-        raise Refusal("this node has no folder for the job")
+        raise Refusal(NO_FOLDER)
     if not folder.has(STATUS):
         made_at = os.stat(folder.path).st_mtime
         if time.time() - made_at < PREPARE_LIMIT_S:
@@ -45,6 +45,9 @@ def _stored_status(folder: PartFolder) -> "dict[str, Any]":
         ending, detail = "rebooted", "the node has rebooted since the job started"
     elif there["pid_namespace"] != here["pid_namespace"]:
         raise Refusal("the job was started in another container, so its processes cannot be seen from this one")
+    elif processes.is_alive(Process(status["supervisor"], status.get("supervisor_start_ticks", -1))):
+        # Taking it for dead would have its ranks ended as orphans.
+        raise Refusal("the job's supervisor runs, but not as this user, or not in this network or mount namespace")
     else:
         ending, detail = "supervisor-lost", "the supervisor was killed"
     stopped = status["ending"] == "stopped"

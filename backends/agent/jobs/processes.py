@@ -33,6 +33,12 @@ def is_alive(process: Process) -> bool:
     return identify(process.pid) == process
 
 
+def name_of(process: Process) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/comm", "rb") as file:
+        return file.read().decode(errors="replace").strip()
+    return f"pid {process.pid}"
+
+
 def descendants(roots: "Iterable[int]") -> "set[Process]":
     children: "dict[int, list[Process]]" = {}
     for found in map(_stat, _pids()):

@@ -69,6 +69,7 @@ class Ranks:
     ) -> None:
         self.all = [Rank(rank) for rank in plan["ranks"]]
         self.launcher = Rank({"rank": logfile.NO_RANK}) if plan["launcher"] else None
+        self.with_launcher = [*self.all, self.launcher] if self.launcher else self.all
         self.shims: "set[int]" = set()
         # Whether a pipe was nearly full at its last read.
         self.flooding = False
@@ -118,7 +119,7 @@ class Ranks:
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             for pid, wait_status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
-                for rank in self._everything():
+                for rank in self.with_launcher:
                     if rank.pid == pid and rank.is_running:
                         self.ended(rank, processes.exit_code(wait_status))
 
@@ -131,11 +132,8 @@ class Ranks:
         self._on_end(rank)
 
     def drain(self) -> None:
-        for rank in self._everything():
+        for rank in self.with_launcher:
             self._drain(rank)
-
-    def _everything(self) -> "list[Rank]":
-        return [*self.all, self.launcher] if self.launcher else self.all
 
     def _spawn(self, rank: Rank, argv: "list[str]", environ: "dict[str, str]") -> None:
         def settle() -> None:

@@ -20,6 +20,8 @@ from .teardown import Teardown
 
 # The culprit often exits after its victims, so ranks get this long to end by themselves.
 SETTLE_S = 1.5
+# After a success, for a rank's helpers. PyTorch's shared memory manager takes 2 s to leave.
+LINGER_S = 3.0
 # Long enough for every node to hear of a stop before any rank dies of it.
 STOP_DELAY_S = 0.15
 SAMPLE_INTERVAL_S = 0.5
@@ -46,7 +48,13 @@ class Supervisor:
         self.ranks = Ranks(loop, plan, self._log, self._rank_ended)
         self._folder = folder
         self._plan = plan
-        self._machine = processes.machine()
+        own = processes.identify(os.getpid())
+        assert own
+        self._identity = {
+            "machine": processes.machine(),
+            "supervisor": own.pid,
+            "supervisor_start_ticks": own.start_ticks,
+        }
         self._spools = [Spool(Segments(folder.path, plan["log_limit_bytes"]).take)]
         if plan["rank_log"]:
             self._spools.append(Spool(RankFiles(plan["rank_log"], [rank.number for rank in self.ranks.all]).take))
@@ -59,13 +67,18 @@ class Supervisor:
         self._teardown: "Teardown | None" = None
         self._stack_taker: "threading.Thread | None" = None
         self._flush_by: "float | None" = None
+        self._left_behind: "list[str]" = []
         self._grace_s: float = plan["stop_grace_s"]
         # Grows whenever the status changes in more than the ranks' progress.
         self.revision = int(time.time() * 1000)
 
     @property
     def is_stored(self) -> bool:
-        return self._writer.is_flushed and all(spool.is_flushed for spool in self._spools)
+        return self._writer.is_flushed and self._logs_are_flushed
+
+    @property
+    def _logs_are_flushed(self) -> bool:
+        return all(spool.is_flushed for spool in self._spools)
 
     def commit(self, environ: "dict[str, str]") -> None:
         if self.state != "starting" or self.ending:
@@ -129,14 +142,9 @@ class Supervisor:
         reports = self.progress.reports()
         for rank in status["ranks"]:
             rank["progress"] = reports.get(rank["rank"], {})
-        return dict(status, revision=self.revision, pulse=self._pulse, machine=self._machine, supervisor=os.getpid())
+        return dict(status, revision=self.revision, pulse=self._pulse, **self._identity)
 
     def _summary(self) -> "dict[str, Any]":
-        problems = [f"cannot write the log: {spool.error}" for spool in self._spools if spool.error]
-        if any(spool.has_dropped for spool in self._spools):
-            problems.append("some output was dropped, because the disk was full or too slow")
-        problems += self.progress.warnings()
-        link_warning = self.link.warning()
         ended = bool(self.ended_at)
         return {
             "state": self.state,
@@ -145,10 +153,21 @@ class Supervisor:
             "ended_at": self.ended_at,
             "ranks": [rank.status() for rank in self.ranks.all],
             "survivors": sorted(process.pid for process in self._teardown.left) if self._teardown and ended else [],
-            "warnings": [*problems, link_warning] if link_warning and not ended else problems,
+            "warnings": self._warnings(),
             "is_stalled": self._stalled_s >= FLAG_AFTER_S and not ended,
             "lost_links": [] if ended else self.link.lost(),
         }
+
+    def _warnings(self) -> "list[str]":
+        warnings = [f"cannot write the log: {spool.error}" for spool in self._spools if spool.error]
+        if self.ended_at and not warnings and not self._logs_are_flushed:
+            warnings.append("the disk has not yet taken the end of the log; `clusterconsole logs` will have it later")
+        if any(spool.has_dropped for spool in self._spools):
+            warnings.append("some output was dropped, because the disk was full or too slow")
+        if self._left_behind:
+            warnings.append(f"the ranks left processes running, which were ended: {', '.join(self._left_behind[:8])}")
+        link_warning = None if self.ended_at else self.link.warning()
+        return [*warnings, *self.progress.warnings(), *filter(None, [link_warning])]
 
     def _sample(self) -> None:
         self._sample_at = time.monotonic() + SAMPLE_INTERVAL_S
@@ -175,8 +194,7 @@ class Supervisor:
     def _wind_down(self) -> None:
         now = time.monotonic()
         if self._signal_at is None and self.state == "running" and self.ranks.have_ended:
-            # A rank's helper, such as a metrics uploader, may need a moment after the rank.
-            self._signal_at = now + SETTLE_S
+            self._signal_at = now + LINGER_S
         if self._signal_at is None:
             return
         if self._teardown is None:
@@ -187,22 +205,25 @@ class Supervisor:
         assert self._teardown
         if self._flush_by is None and self._teardown.advance():
             self._close_logs(self._teardown)
-        if self._flush_by is not None and (now > self._flush_by or all(spool.is_flushed for spool in self._spools)):
+        if self._flush_by is not None and (now > self._flush_by or self._logs_are_flushed):
             self.ended_at = time.time()
             self.state = {None: "succeeded", "stopped": "stopped"}.get(self.ending, "failed")
 
     def _start_teardown(self) -> None:
         launcher = self.ranks.launcher
-        for rank in [*self.ranks.all, launcher] if launcher else self.ranks.all:
+        for rank in self.ranks.with_launcher:
             if not rank.ended_at:
                 rank.signalled_at = rank.signalled_at or time.time()
+        if self.ending is None:
+            # A script that put its work in the background has "succeeded" without doing it.
+            self._left_behind = sorted(set(map(processes.name_of, _descendants())))
         if _has_children():
             self._note(logfile.EVENT, f"SIGTERM sent {_WHY.get(self.ending, 'after a failure')}")
 
         def helpers() -> "set[int]":
             return self.ranks.shims | {launcher.pid} if launcher and launcher.pid else set()
 
-        self._teardown = Teardown(lambda: processes.descendants([os.getpid()]), self._grace_s, helpers)
+        self._teardown = Teardown(_descendants, self._grace_s, helpers)
 
     def _close_logs(self, teardown: Teardown) -> None:
         self.ranks.reap()
@@ -230,6 +251,10 @@ class Supervisor:
         self.progress.overhear(record)
         for spool in self._spools:
             spool.put(record)
+
+
+def _descendants() -> "set[processes.Process]":
+    return processes.descendants([os.getpid()])
 
 
 def _has_children() -> bool:
