@@ -108,6 +108,11 @@ class IbPort:
     def active(self) -> bool:
         return self.state == "ACTIVE"
 
+    @property
+    def is_infiniband(self) -> bool:
+        """A port that states no link layer is taken to be InfiniBand, as rdma-core takes it."""
+        return self.link_layer in ("InfiniBand", None)
+
 
 @dataclass(frozen=True, slots=True)
 class KernelEvent:
@@ -138,7 +143,6 @@ class PciDevice:
 class Interface:
     name: str
     physical: bool = False
-    # Read for physical interfaces only.
     up: bool | None = None
     # It belongs to an InfiniBand, RoCE or EFA adapter.
     rdma: bool = False
@@ -215,6 +219,13 @@ class NodeFacts:
     commands: tuple[CommandOutcome, ...] = ()
     # How long reading took, from `at` on.
     took_s: float = 0.0
+
+    @property
+    def is_blank(self) -> bool:
+        """Nothing at all could be read, so the lack of devices means nothing."""
+        lists = (self.pci, self.kernel_events, self.interfaces, self.mounts)
+        values = (self.gpus, self.gpu_source, self.ib, self.cpu_threads, self.memory_total_bytes, self.kernel)
+        return all(found is None for found in lists) and not any(values)
 
 
 @dataclass(frozen=True, slots=True)

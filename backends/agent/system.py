@@ -80,6 +80,12 @@ class System:
         except OSError:
             return None
 
+    def modified_at(self, path: str) -> "float | None":
+        try:
+            return os.stat(self.root + path).st_mtime
+        except OSError:
+            return None
+
     def space(self, mount_point: str) -> Space:
         """Raises OSError on a stale mount, and never returns on a hung one."""
         stats = os.statvfs(self.root + mount_point)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from clusterconsole.backends.cluster.claim import Claim
 from clusterconsole.backends.cluster.pairs import Entrant, Method, divisions, enter, line_gbps, measure_pair
+from clusterconsole.backends.health.checks.base import counted
 from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK
 from clusterconsole.backends.health.deep.commands import PYTHONS
 from clusterconsole.backends.health.deep.judge import Lane, Measurement, best_of, judge
@@ -132,7 +133,7 @@ class DeepChecks:
         results.update({claim.name: _not_run(check, claim.lost) for claim in recipes if claim.lost})
         due, runs = [claim for claim in recipes if not claim.lost], 0
         while due:
-            text = f"{check}{' again' if runs else ''} on {_count(len(due), 'node')}"
+            text = f"{check}{' again' if runs else ''} on {counted(len(due), 'node')}"
             await _with_progress(text, map(attempt, due), on_progress)
             runs += 1
             judged = judge(check, measured)
@@ -165,7 +166,7 @@ class DeepChecks:
             if not games:
                 return {name: result for found in tournaments.values() for name, result in found.results().items()}
             number += 1
-            text = f"{PAIR_CHECK}, round {number}, on {_count(len(games), 'pair')}"
+            text = f"{PAIR_CHECK}, round {number}, on {counted(len(games), 'pair')}"
             await _with_progress(text, (play(*game) for game in games), on_progress)
             await self._look_again([entrant.claim for entrant in entrants])
 
@@ -207,7 +208,3 @@ def _not_run(check: str, error: NodeError) -> CheckResult:
 def _nccl_settings() -> Mapping[str, str]:
     """A launch forwards these too, so the tests run as a job would."""
     return {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "RCCL_"))}
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

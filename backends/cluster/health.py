@@ -122,7 +122,7 @@ class Health:
                     if len(judged) % NODES_BETWEEN_PAUSES == 0:
                         await asyncio.sleep(0)
         if judged:
-            await self._cluster.triage.record(judged)
+            await self._cluster.triage.record(judged.values())
         if time.monotonic() - self._saved_at > SAVE_INTERVAL_S:
             await self._save_baselines()
         return dict(self.latest)

@@ -16,6 +16,7 @@ RETRY_S = 60.0
 
 # The id of the problem of being unreachable. No check has it.
 _REACH = ""
+_ENDINGS = {CheckStatus.PASS: "passes again", CheckStatus.SKIPPED: "no longer applies"}
 
 
 class Recorder:
@@ -70,7 +71,12 @@ def _sighting(health: NodeHealth) -> Sighting:
         for check in health.checks
         if check.status in (CheckStatus.FAIL, CheckStatus.WARN)
     }
-    well = {check.id: f"{check.id} passes again" for check in health.checks if check.status is CheckStatus.PASS}
+    # A problem that stayed open for want of a pass would keep the node's later failures from counting.
+    well = {
+        check.id: f"{check.id} {_ENDINGS[check.status]}"
+        for check in health.checks
+        if check.status in _ENDINGS and not check.missing_program
+    }
     return Sighting(health.name, at, problems, {**well, _REACH: "reached again"}, _kernel_events(health, at))
 
 

@@ -160,8 +160,8 @@ class Triage:
 
         return list(await asyncio.gather(*(run(name, reason) for name, reason in reasons.items())))
 
-    async def record(self, healths: Mapping[str, NodeHealth] | Iterable[NodeHealth]) -> None:
-        await self._recorder.record(healths.values() if isinstance(healths, Mapping) else healths)
+    async def record(self, healths: Iterable[NodeHealth]) -> None:
+        await self._recorder.record(healths)
 
     async def note(self, node: str, kind: str, text: str) -> None:
         await self._recorder.add([Event(node, time.time(), kind, text)])

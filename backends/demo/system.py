@@ -73,6 +73,7 @@ class SimulatedSystem(System):
 def _files() -> dict[str, _Content]:
     """One tree for all the nodes. What differs between them, or with time, is a function."""
     files: dict[str, _Content] = {
+        "/proc/1/comm": "systemd",
         "/proc/cpuinfo": "\n\n".join(map(_processor, range(2 * _CORES_PER_SOCKET))),
         "/proc/meminfo": _meminfo,
         "/proc/stat": _stat,

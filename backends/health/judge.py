@@ -30,7 +30,8 @@ def node_status(facts: NodeFacts, checks: Sequence[CheckResult]) -> NodeStatus:
     statuses = {check.status for check in checks}
     if CheckStatus.FAIL in statuses:
         return NodeStatus.FAIL
-    if CheckStatus.UNKNOWN in statuses and (facts.gpu_error or facts.ib_error):
+    unread = facts.gpu_error or facts.ib_error or facts.is_blank or any(port.state is None for port in facts.ib)
+    if CheckStatus.UNKNOWN in statuses and unread:
         return NodeStatus.UNKNOWN
     return NodeStatus.WARN if CheckStatus.WARN in statuses else NodeStatus.PASS
 

@@ -36,7 +36,8 @@ def traits(facts: NodeFacts) -> dict[str, Hashable]:
     """What like nodes should have in common. What could not be read is left out."""
     gpus = [gpu for gpu in facts.gpus if not gpu.error]
     active = [port for port in facts.ib if port.active]
-    bus, interfaces = facts.pci or (), facts.interfaces or ()
+    ports_known = not facts.ib_error and all(port.state for port in facts.ib)
+    bus = facts.pci or ()
     placed = [device for device in bus if device.kind not in ("ethernet", "nvme") and device.numa_node is not None]
     found: dict[str, Hashable] = {
         "cpu": (facts.cpu_sockets, facts.cpu_cores, facts.cpu_threads) if facts.cpu_threads else None,
@@ -49,15 +50,20 @@ def traits(facts: NodeFacts) -> dict[str, Hashable]:
         "vbios": _distinct(gpu.vbios for gpu in gpus),
         "gpu_width": min((gpu.pcie_width for gpu in gpus if gpu.pcie_width), default=None),
         "nvlinks": tuple(sorted(gpu.nvlinks_active for gpu in gpus if gpu.nvlinks_active is not None)) or None,
-        "ib_rates": None if facts.ib_error else tuple(sorted((port.rate_gbps or 0 for port in active), reverse=True)),
-        "ib_ports": None if facts.ib_error else tuple((port.name, port.rate_gbps) for port in active),
+        "ib_rates": tuple(sorted((port.rate_gbps or 0 for port in active), reverse=True)) if ports_known else None,
+        "ib_ports": tuple((port.name, port.rate_gbps) for port in active) if ports_known else None,
         "ib_width": min((one.width for one in bus if one.kind == "infiniband" and one.width), default=None),
         "firmware": _distinct(port.firmware for port in facts.ib),
         "topology": tuple((device.address, device.numa_node) for device in placed) or None,
         "nvme_count": None if facts.pci is None else sum(device.kind == "nvme" for device in bus),
-        "links_up": sum(bool(one.up) for one in interfaces if not one.rdma) if interfaces else None,
+        "links_up": len(ethernet_links(facts)) if facts.interfaces else None,
     }
     return {name: value for name, value in found.items() if value is not None}
+
+
+def ethernet_links(facts: NodeFacts) -> list[str]:
+    """The physical ones that are up. Those of RDMA adapters count as ports."""
+    return [one.name for one in facts.interfaces or () if one.up and one.physical and not one.rdma]
 
 
 class _Member(NamedTuple):

@@ -17,13 +17,13 @@ class Meaning(NamedTuple):
     advice: str
 
 
-_RESET = "Exclude the node, and have the GPU reset (`nvidia-smi -r`) or the node rebooted."
-_REBOOT = "Exclude the node, and have it rebooted. If it happens again, have it serviced."
-_SERVICE = "Exclude the node, and have it serviced."
+RESET = "Exclude the node, and have the GPU reset (`nvidia-smi -r`) or the node rebooted."
+REBOOT = "Exclude the node, and have it rebooted. If the fault comes back, have it serviced."
+SERVICE = "Exclude the node, and have it serviced."
 _WATCH = "The node can be used. Report it if it happens again."
 
 _FATAL = {
-    _RESET: {
+    RESET: {
         46: "GPU timeout",
         48: "uncorrectable memory error",
         62: "microcontroller halted",
@@ -42,7 +42,7 @@ _FATAL = {
         171: "uncorrectable DRAM error",
         172: "uncorrectable SRAM error",
     },
-    _REBOOT: {
+    REBOOT: {
         61: "microcontroller breakpoint",
         65: "video encoder fault",
         79: "fell off the bus",
@@ -52,7 +52,7 @@ _FATAL = {
         169: "security microcontroller halted",
         173: "fatal CPU-GPU link failure",
     },
-    _SERVICE: {
+    SERVICE: {
         54: "auxiliary power missing",
         57: "memory link training failed",
         58: "unstable memory interface",
@@ -104,16 +104,16 @@ def meaning(event: KernelEvent) -> Meaning:
     said_fatal = re.search(r"(?<![-\w])Fatal\b", event.text) is not None
     if event.kind == "sxid":
         if said_fatal or event.code in _ALWAYS_FATAL_SXIDS:
-            return Meaning("fatal NVSwitch error", "hardware", CheckStatus.FAIL, _REBOOT)
+            return Meaning("fatal NVSwitch error", "hardware", CheckStatus.FAIL, REBOOT)
         return Meaning("NVSwitch error", "hardware", CheckStatus.WARN, _WATCH)
     if event.code in _NVLINK_5:
         if said_fatal:
-            return Meaning("fatal NVLink fault", "hardware", CheckStatus.FAIL, _RESET)
+            return Meaning("fatal NVLink fault", "hardware", CheckStatus.FAIL, RESET)
         return Meaning("NVLink fault", "hardware", CheckStatus.WARN, _WATCH)
     if event.code == _RECOVERY_CHANGED:
         action = event.text.rpartition("(")[2].partition(")")[0]
         if "Reset" in action or "Reboot" in action:
-            return Meaning(action, "hardware", CheckStatus.FAIL, _RESET if "Reset" in action else _REBOOT)
+            return Meaning(action, "hardware", CheckStatus.FAIL, RESET if "Reset" in action else REBOOT)
         return _NOTICE
     unlisted = Meaning("an unknown code", "informational", CheckStatus.WARN, "Look it up in NVIDIA's Xid catalog.")
     return _MEANINGS.get(event.code or 0, unlisted)

@@ -106,6 +106,8 @@ def _prepare(cluster: Cluster, flags: _Flags) -> set[str] | None:
     """Refuse bad input before any node is asked. Gives the ids of --only."""
     from clusterconsole.backends.health.catalog import BY_ID
 
+    if flags.on_fail is not None and not flags.on_fail.strip():
+        raise InputError("--on-fail: the command is empty", "Give a shell command, or leave the flag out.")
     if flags.profile is not None:
         cluster.health.set_profile(flags.profile)
     for text in cluster.health.profile.notes:

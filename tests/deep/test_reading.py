@@ -64,6 +64,13 @@ def test_recorded_nvbandwidth():
             assert {"min_nonzero": min(tests[name].values()), "cells": len(tests[name])} == wanted
 
 
+def test_a_waived_test_between_gpus_does_not_meet_the_profiles_minimum():
+    text = "".join(f"Running {way}_memcpy_ce.\n 0\n 0 50.0\n" for way in ("host_to_device", "device_to_host"))
+    outcome = Outcome(0, text + "Waived: device_to_device_memcpy_read_ce\n")
+    assert result_of("gpu_bw", outcome).status.value == "pass"
+    assert result_of("gpu_bw", outcome, gpu_peer_gb_per_s=335).status.value == "unknown"
+
+
 def test_recorded_perftest():
     for text, facts in recorded("perftest"):
         rows = outputs.parse_perftest(text)

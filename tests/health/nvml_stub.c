@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, TOO_SMALL = 7, LOST = 15 };
+enum { OK = 0, UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, TOO_SMALL = 7, LOST = 15 };
 #ifndef GPUS
 #define GPUS 2
 #endif
@@ -57,7 +57,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
     *device = (void *)(long)(index + 1);
-    return setting("lost", -1) == index ? LOST : OK;
+    return setting("lost", -1) == index ? LOST : setting("withheld", -1) == index ? NO_PERMISSION : OK;
 }
 int nvmlDeviceGetName(void *device, char *text, unsigned size) { GUARD; strcpy(text, "Stub GPU"); return OK; }
 int nvmlDeviceGetUUID(void *device, char *text, unsigned size) {
@@ -117,7 +117,7 @@ struct fabric { unsigned version; char cluster[16]; int status; unsigned clique;
 int nvmlDeviceGetGpuFabricInfoV(void *device, struct fabric *fabric) {
     OPTIONAL;
     fabric->state = 3 - FAULT("fabric_steps_left");
-    fabric->health = FAULT("route_unhealthy") ? 0x9a : 0xaa;
+    fabric->health = (FAULT("route_unhealthy") ? 0x9a : 0xaa) | (FAULT("no_partition") ? 0x400 : 0x100);
     return OK;
 }
 struct field { unsigned id, scope; long long times[2]; int type, status; u64 value; };

@@ -102,6 +102,7 @@ def test_an_nhc_file_applies_and_lists_the_rest(local, tmp_path):
     ("arguments", "words"),
     [
         (("--only", "gpu_xids"), "Did you mean gpu_xid?"),
+        (("--on-fail", ""), "the command is empty"),
         (("--profile", "nd96"), "built-in sizes are"),
         (("--profile", "gone.yaml"), "cannot read the profile"),
         (("--save-profile", "mine.yaml"), "so it is kept"),

@@ -86,6 +86,7 @@ async def test_each_fault_that_nvml_reports_reaches_its_check(node):
         ("links_down", 2): {"nvlink_status": "fail"},
         ("fabric_steps_left", 1): {"fabric_manager": "fail"},
         ("route_unhealthy", 1): {"fabric_manager": "fail"},
+        ("no_partition", 1): {"fabric_manager": "fail"},
         ("recovery", 2): {"nvsmi_healthmon": "fail"},
     }
     found = {}
@@ -96,7 +97,10 @@ async def test_each_fault_that_nvml_reports_reaches_its_check(node):
             found[name, value] = problems(health)
             assert all(result(health, check).gpus == (1,) for check in problems(health))
             node.set(**{name: 0})
+        node.set(withheld=0)
+        health = await look(cluster)
     assert found == cases
+    assert (problems(health), [gpu.uuid for gpu in health.facts.gpus]) == ({}, ["GPU-stub-1"])
 
 
 async def test_corrupt_inforom_and_mig(node):

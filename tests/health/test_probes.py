@@ -52,9 +52,39 @@ def test_this_machine_gives_facts():
 def test_an_empty_root_is_unknown_and_never_pass(machine, agent):
     for folder in ("/proc", "/sys", "/dev"):
         machine.remove(folder)
-    assert {check.id for check in look(agent).checks if check.status.value not in ("unknown", "skipped")} == {
-        "clock_skew"
-    }
+    health = look(agent)
+    assert {check.id for check in health.checks if check.status.value not in ("unknown", "skipped")} == {"clock_skew"}
+    assert health.status.value == "unknown"
+    assert {"gpu_count", "hw_ib"} <= unknowns(health)
+
+
+@pytest.mark.parametrize("path", [PORTS, f"{PORTS}/mlx5_0/ports"])
+def test_ports_that_cannot_be_listed_are_unknown(machine, agent, path):
+    machine.link(path, "/nowhere")
+    health = look(agent)
+    assert health.status.value == result(health, "hw_ib").status.value == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "confined"),
+    [
+        ("/proc/1/comm", "sshd", True),
+        ("/proc/self/cgroup", "0::/system.slice/slurmstepd.scope/job_7/step_extern/user", True),
+        ("/proc/self/cgroup", "0::/user.slice/user-1000.slice/session-3.scope", False),
+    ],
+)
+def test_a_login_into_a_pod_or_a_slurm_job_has_not_lost_the_other_gpus(machine, agent, path, text, confined):
+    machine.add_nvidia().edit_gpu(1)
+    machine.write(path, text)
+    assert problems(look(agent)) == ({} if confined else {"gpu_count": "fail"})
+
+
+def test_a_state_that_nvidia_smi_could_not_read_is_unknown_and_a_wrong_fabric_fails(machine, agent):
+    clocks = "<clocks_event_reasons><a_reason_gpu_idle>Unknown Error</a_reason_gpu_idle></clocks_event_reasons>"
+    fabric = "<fabric><health><incorrect_configuration>No Partition</incorrect_configuration></health></fabric>"
+    machine.add_nvidia().replace("/bin/smi.xml", "</gpu>", f"{clocks}{fabric}</gpu>")
+    health = look(agent)
+    assert (unknowns(health), problems(health)) == ({"gpu_clock_throttling"}, {"fabric_manager": "fail"})
 
 
 def test_a_hung_mount_and_a_hung_adapter_cost_one_thread_each(machine, agent):
@@ -91,6 +121,7 @@ def test_a_hung_mount_and_a_hung_adapter_cost_one_thread_each(machine, agent):
         ("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18", "fail", "mismatch"),
         ("kill -SEGV $$", "fail", "signal 11"),
         ("echo 'Insufficient Permissions'; exit 4", "unknown", "exited 4"),
+        ("echo 'GPU access blocked by the operating system'; exit 17", "unknown", "exited 17"),
         ("exit 127", "unknown", "exited 127"),
         ("echo '<nvidia_smi_log><gpu>'", "unknown", "no readable XML"),
     ],
@@ -132,8 +163,9 @@ def test_gpus_without_software_are_unknown(machine, agent):
     assert look(agent).status.value == "unknown"
 
 
-def test_software_without_gpus_only_warns_and_displays_are_no_gpus(machine, agent):
-    machine.program("nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
+@pytest.mark.parametrize("exit_code", [9, 12])
+def test_software_without_gpus_only_warns_and_displays_are_no_gpus(machine, agent, exit_code):
+    machine.program("nvidia-smi", f"echo 'NVIDIA-SMI has failed'; exit {exit_code}")
     machine.add_pci("0000:10:00.0", "0x10de", "0x030000", "nouveau")
     machine.add_pci("0000:11:00.0", "0x10de", "0x030200", "vfio-pci")
     assert problems(look(agent)) == {"nvsmi_healthmon": "warn"}
@@ -207,6 +239,27 @@ def test_no_readable_log_is_unknown_and_syslog_will_do(machine, agent):
     assert look(agent).facts.kernel_events == ()
     machine.append("/var/log/syslog", f"{lately} n1 kernel: [5.0] {XID_79}\n")
     assert result(look(agent), "gpu_xid").gpus == (0,)
+
+
+def test_a_log_from_before_the_boot_is_no_log_and_a_rotated_one_still_counts(machine, agent):
+    machine.add_nvidia().remove("/dev/kmsg")
+    machine.write("/var/log/kern.log", "")
+    os.utime(machine.path("/var/log/kern.log"), (0, time.time() - 10**6))
+    assert "gpu_xid" in unknowns(look(agent))
+    machine.write_all({"/var/log/kern.log": "", "/var/log/kern.log.1": f"{time.strftime('%b %e %T')} {XID_79}\n"})
+    assert problems(look(agent)) == {"gpu_xid": "fail"}
+
+
+@pytest.mark.parametrize(
+    ("start", "address"),
+    [
+        ("NVRM: The NVIDIA GPU 0000:10:00.0\\x0aNVRM: (PCI ID: 10de:2330) installed in this system has\\x0a", True),
+        ("", False),
+    ],
+)
+def test_a_gpu_that_was_off_the_bus_when_the_driver_loaded(start, address):
+    event = kernel_lines.parse_line(f"{start}NVRM: fallen off the bus and is not responding to commands.", 0, 1)
+    assert (event["code"], event["pci_address"]) == (79, "0000:10:00.0" if address else None)
 
 
 @pytest.mark.parametrize(

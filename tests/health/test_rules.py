@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from clusterconsole.backends.facts import Gpu, GpuProcess, IbPort, KernelEvent, Mount, NodeFacts, PciDevice
+from clusterconsole.backends.facts import Gpu, GpuProcess, IbPort, Interface, KernelEvent, Mount, NodeFacts, PciDevice
 from clusterconsole.backends.health.baseline import Counters
 from clusterconsole.backends.health.catalog import BY_ID
 from clusterconsole.backends.health.checks.base import GIB, MIB, Subject
@@ -125,12 +125,37 @@ def test_xids_that_depend_on_their_text(kind, code, text, expected):
         (node(gpu={"nvlinks_active": 0, "mig_enabled": True}), "skipped"),
         (node(1, gpu={"nvlinks_active": 0}), "skipped"),
         (node(1, gpu={"nvlinks_active": 17}), "warn"),
+        (node(4, gpu={"nvlinks_active": 0}), "warn"),
+        (node(), "unknown"),
+        (node(name="Tesla T4"), "skipped"),
         (node(name="NVIDIA A100-PCIE-40GB", gpu={"nvlinks_active": 0}), "skipped"),
         (node(name="NVIDIA H800", gpu={"nvlinks_active": 8, "nvlinks_total": 18}), "pass"),
     ],
 )
 def test_nvlinks_without_peers(facts, expected):
     assert status("nvlink_status", facts) == expected
+
+
+def test_no_nvlink_at_all_fails_where_peers_have_it():
+    assert status("nvlink_status", node(), [node(gpu={"nvlinks_active": 18})] * 3) == "fail"
+
+
+def test_a_gpu_without_a_reading_that_its_twin_has_is_unknown():
+    first, second = node(2, gpu={"temperature_c": 40}).gpus
+    silent = replace(second, temperature_c=None)
+    assert judged("gpu_temperature", NodeFacts(NOW, gpus=(first, silent))).summary == "GPU 1 could not be read"
+    assert status("gpu_temperature", NodeFacts(NOW, gpus=(first, replace(silent, name="another")))) == "pass"
+
+
+def test_a_gpu_is_too_hot_at_90_whatever_its_limit():
+    hot = {"temperature_c": 90, "slowdown_temperature_c": 110}
+    assert status("gpu_temperature", node(gpu=hot)) == "warn"
+    assert status("gpu_temperature", NodeFacts(NOW, gpus=(Gpu(0, "amd", **hot),))) == "pass"
+
+
+def test_an_old_xid_passes_but_is_named():
+    found = judged("gpu_xid", node(kernel_events=(KernelEvent("xid", "", NOW - 200_000, 48),)))
+    assert (found.status.value, found.found) == ("pass", "none; Xid 48 before that")
 
 
 def test_narrow_pcie_is_no_fault_where_it_is_the_design():
@@ -155,6 +180,8 @@ def test_the_fabric_manager_on_gpus_that_do_not_report_the_fabric():
         ({"processes": (GpuProcess(7, orphaned=True),), "utilization_pct": 80}, "pass"),
         ({"processes": (GpuProcess(7, orphaned=True),), "utilization_pct": 0, "recently_busy": True}, "pass"),
         ({"processes": (GpuProcess(7, orphaned=False),), "utilization_pct": 0}, "pass"),
+        ({"processes": (GpuProcess(7),), "utilization_pct": 0}, "unknown"),
+        ({"processes": (GpuProcess(7),), "utilization_pct": 80}, "pass"),
         ({"processes": (), "utilization_pct": 0, "memory_used_bytes": 30 * GIB}, "warn"),
         ({"processes": (), "utilization_pct": 0, "memory_used_bytes": 500 * MIB}, "pass"),
     ],
@@ -172,6 +199,51 @@ def test_unused_ports_are_no_fault_but_a_dead_switch_is():
     assert status("hw_ib", node(ib=ports("ACTIVE", "DOWN"))) == "pass"
     assert status("hw_ib", node(ib=ports("ACTIVE", "INIT"))) == "fail"
     assert status("hw_ib", node(), [spare] * 2) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("layer", "states", "expected"),
+    [
+        (None, ["DOWN"], "warn"),
+        (None, ["ACTIVE", "INIT"], "fail"),
+        ("Ethernet", ["ACTIVE"] * 7 + ["DOWN"], "warn"),
+        ("Ethernet", ["ACTIVE", "ACTIVE", "DOWN"], "pass"),
+        ("Ethernet", ["ACTIVE", "DOWN"] * 4, "pass"),
+        ("Ethernet", ["DOWN"], "skipped"),
+    ],
+)
+def test_roce_ports_and_those_of_no_stated_kind_without_peers(layer, states, expected):
+    assert status("hw_ib", node(ib=tuple(replace(port, link_layer=layer) for port in ports(*states)))) == expected
+
+
+def test_a_port_that_cannot_be_read_neither_fails_nor_hides_another():
+    peers = [node(ib=ports("ACTIVE", "ACTIVE"))] * 3
+    assert status("hw_ib", node(ib=ports("ACTIVE", None)), peers) == "unknown"
+    assert status("hw_ib", node(ib=ports("ACTIVE", "ACTIVE", rate=None)), peers) == "unknown"
+    assert judged("hw_ib", node(ib=ports("DOWN", None)), peers).summary == "mlx5_0:1 is DOWN, Polling"
+
+
+def test_an_adapter_whose_driver_did_not_start():
+    bus, first = on_bus(2, "infiniband"), ports("ACTIVE", pci_address="0000:10:00.0")
+    assert judged("hw_ib", node(pci=bus, ib=first)).summary == "the adapter at 0000:11:00.0 shows no port"
+    assert [status("hw_ib", node(pci=bus, confined=confined)) for confined in (False, True)] == ["warn", "skipped"]
+
+
+def test_a_bond_of_the_profile_may_be_down_but_only_physical_links_are_counted():
+    facts = node(interfaces=(Interface("bond0", up=False), Interface("docker0", up=False), Interface("veth1", up=True)))
+    assert judged("hw_eth", facts, profile=Profile(interfaces=("bond0", "docker0"))).summary == "bond0 is down"
+    assert judged("hw_eth", facts).summary == "0 Ethernet links up"
+
+
+def test_a_full_counter_cannot_show_growth():
+    errors = {"symbol_error": 65535}
+    earlier = Counters(NOW - 3600, {"mlx5_0:1": errors})
+    assert status("ib_errors", node(ib=ports("ACTIVE", errors=errors)), earlier=earlier) == "unknown"
+
+
+def test_a_silent_mount_is_not_said_to_have_room():
+    mounts = (Mount("/", "ext4", False, True, 100 * GIB, 60 * GIB), Mount("/data", "nfs", error="no answer"))
+    assert status("disk_space", node(mounts=mounts)) == "unknown"
 
 
 def test_azures_port_names_need_not_be_the_nodes():

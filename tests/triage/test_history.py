@@ -46,6 +46,14 @@ async def test_an_open_problem_keeps_the_time_at_which_it_began(triage_of):
     assert await triage_of().onsets() == {("n1", "ecc"): first.checked_at}
 
 
+async def test_a_failed_check_that_no_longer_applies_does_not_hide_later_failures(triage_of):
+    triage = triage_of()
+    for health in (seen(nvme="fail"), seen(nvme="skipped"), seen(nvme="skipped", ecc="fail")):
+        await triage.record([health])
+    assert ("cleared", "nvme no longer applies") in await story(triage)
+    assert [tally.failures for tally in await triage.tallies(0)] == [2]
+
+
 async def test_a_kernel_event_is_recorded_once_a_boot_and_by_our_clock(triage_of):
     for boot_id, jitter_s in (("first", 0), ("first", 0.3), ("second", 0)):
         event = KernelEvent("xid", "Xid 79", at=940 + jitter_s)
@@ -62,7 +70,7 @@ async def test_repeat_offenders_are_ranked_and_one_fault_counts_once(triage_of, 
     await triage.record([seen("n1", xid="fail", count="fail")])
     await triage.note("n1", "blamed", "job b: GPU lost")
     for status in ("fail", "pass", "fail"):
-        await triage.record({"n2": seen("n2", ib=status)})
+        await triage.record([seen("n2", ib=status)])
     await triage.record([down("n3")])
     await triage.note("n4", "job", "job c started")
     ranked = [(n["name"], n["failures"], n["outages"], n["repeat_offender"]) for n in cli.json("history")["nodes"]]

@@ -28,7 +28,7 @@ def facts(
     gpu_reader, log = request.shared(GpuReader), request.shared(KernelLog)
 
     bus = errands.start("pci", lambda: pci.read(system))
-    ports = errands.start("ib", lambda: {"ib": ib.read(system)})
+    ports = errands.start("ib", lambda: ib.read(system))
     events = errands.start("log", lambda: log.read(booted_at, deadline_s / 2))
     disks = mounts.start(system, errands, paths)
     outcomes = [errands.start(repr(check), functools.partial(_run, system, check)) for check in commands]

@@ -19,7 +19,8 @@ _NO_SOFTWARE = {
     "amd": "AMD GPUs are on the PCI bus, but the amdgpu driver shows none",
 }
 # NVML's error codes.
-_NO_PERMISSION, _DRIVER_NOT_LOADED = 4, 9
+_DRIVER_NOT_LOADED = 9
+_NO_PERMISSION, _BLOCKED_BY_THE_SYSTEM = 4, 17
 
 
 class GpuReader:
@@ -140,6 +141,6 @@ def _from_nvml(answer: "dict[str, Any]", deadline_s: float) -> "dict[str, Any]":
         return {"gpu_hung": True, "gpu_error": f"NVML gave no answer within {deadline_s:g} s"}
     if "error" in answer:
         text = f"NVML: {answer['error']}"
-        fault = None if answer["code"] == _NO_PERMISSION else text
+        fault = None if answer["code"] in (_NO_PERMISSION, _BLOCKED_BY_THE_SYSTEM) else text
         return {"gpu_error": text, "gpu_driver_fault": fault, "absent": answer["code"] == _DRIVER_NOT_LOADED}
     return {**answer, "absent": not answer["gpus"]}

@@ -6,7 +6,8 @@ from ..system import System
 
 UNLIMITED = -1
 
-_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container")
+_SCHEDULERS_CGROUPS = ("/job_", "/pbs_jobs.service/")
 _CONFINING_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "KUBERNETES_SERVICE_HOST", "APPTAINER_NAME", "ENROOT_PID")
 _MAX_INTERFACES = 1024
 
@@ -88,17 +89,21 @@ def _interfaces(system: System) -> "list[dict[str, Any]] | None":
 
 def _interface(system: System, name: str) -> "dict[str, Any]":
     folder = "/sys/class/net/" + name
-    if not system.link(folder + "/device"):
-        return {"name": name}
     state = system.read(folder + "/operstate")
     return {
         "name": name,
-        "physical": True,
+        "physical": bool(system.link(folder + "/device") or system.listdir(folder + "/device")),
         "up": None if state in (None, "unknown") else state == "up",
         "rdma": bool(system.listdir(folder + "/device/infiniband")),
     }
 
 
 def _is_confined(system: System) -> bool:
-    in_a_job = any(name in system.environ for name in _CONFINING_VARIABLES)
-    return in_a_job or any(system.read(path) is not None for path in _CONTAINER_MARKS)
+    """An SSH login into a pod or a Slurm job has none of the variables."""
+    cgroups = system.read("/proc/self/cgroup") or ""
+    return (
+        any(name in system.environ for name in _CONFINING_VARIABLES)
+        or any(part in cgroups for part in _SCHEDULERS_CGROUPS)
+        or any(system.read(path) is not None for path in _CONTAINER_MARKS)
+        or system.read("/proc/1/comm") not in (None, "systemd", "init")
+    )

@@ -58,16 +58,23 @@ class Port:
 
 def ports(system: System) -> "list[Port]":
     return [
-        Port(system, device, int(number))
+        Port(system, device, number)
         # By length first, so that mlx5_10 follows mlx5_9.
         for device in sorted(system.listdir(FOLDER) or (), key=lambda name: (len(name), name))
-        for number in system.listdir(f"{FOLDER}/{device}/ports") or ()
-        if number.isdigit()
+        for number in _port_numbers(system, device)
     ]
 
 
-def read(system: System) -> "list[dict[str, Any]]":
-    return [_describe(system, port) for port in ports(system)]
+def read(system: System) -> "dict[str, Any]":
+    if system.listdir(FOLDER) is None and "infiniband" in (system.listdir("/sys/class") or ()):
+        return {"ib_error": f"{FOLDER} cannot be listed"}
+    return {"ib": [_describe(system, port) for port in ports(system)]}
+
+
+def _port_numbers(system: System, device: str) -> "list[int]":
+    """An adapter that cannot be looked into still has a port, of which nothing is known."""
+    names = system.listdir(f"{FOLDER}/{device}/ports")
+    return [1] if names is None else [int(name) for name in names if name.isdigit()]
 
 
 def _describe(system: System, port: Port) -> "dict[str, Any]":

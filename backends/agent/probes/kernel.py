@@ -13,7 +13,6 @@ _NEEDLES = ("Xid (", "fallen off the bus", "illed process ", "ost carrier", "ost
 _RING = "/dev/kmsg"
 # They add what the ring has dropped, and the "Lost carrier" lines that systemd-networkd writes.
 _FILES = ("/var/log/kern.log", "/var/log/syslog", "/var/log/messages")
-_ROTATED = "/var/log/syslog.1"
 # Newest first, so that a limit on the output drops the oldest.
 _JOURNAL = ("journalctl", "-k", "-b", "-q", "-r", "--no-pager", "-o", "short-unix")
 _JOURNAL_OVERLAP_S = 5
@@ -34,10 +33,11 @@ class KernelLog:
             if logs["journalctl -k"] is None:
                 logs["dmesg"] = self._printed_by(("dmesg",), deadline_s)
         logs.update((path, system.scan_log(path, _NEEDLES)) for path in _FILES)
-        sources = [source for source, lines in logs.items() if lines is not None]
+        sources = [name for name, lines in logs.items() if lines is not None and not self._is_stale(name, booted_at)]
         if not sources:
             return {}
-        found = list(filter(None, [*logs.values(), system.scan_log(_ROTATED, _NEEDLES)]))
+        rotated = (system.scan_log(path + ".1", _NEEDLES) for path in _FILES)
+        found = list(filter(None, [*logs.values(), *rotated]))
         events = []
         if found:
             # A quiet log, which is the usual case, does not pay for compiling the patterns.
@@ -45,6 +45,11 @@ class KernelLog:
 
             events = merged_events(found, booted_at, system.now())[-MAX_EVENTS:]
         return {"kernel_events": events, "log_source": ", ".join(sources)}
+
+    def _is_stale(self, source: str, booted_at: "float | None") -> bool:
+        """A file that came with the image, or whose logger was removed, says nothing about this boot."""
+        modified_at = self._system.modified_at(source) if source in _FILES else None
+        return modified_at is not None and booted_at is not None and modified_at < booted_at
 
     def _journal(self, deadline_s: float) -> "list[str] | None":
         began_at, read_at = self._system.now(), self._journal_read_at

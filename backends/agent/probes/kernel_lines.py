@@ -14,6 +14,8 @@ _MESSAGES = (
     ("sxid", r"(?:nvidia-nvswitch\d*: )?SXid \((?P<address>[^)]*)\): (?P<code>\d{1,9})"),
     ("xid", r"(?:NVRM: )?\bXid \((?P<address>[^)]*)\): (?P<code>\d{1,9})(?:, pid='?(?P<pid>\d{1,9}))?"),
     ("xid", r"NVRM: GPU (?:at )?(?P<address>\S+?):? (?:GPU )?has fallen off the bus"),
+    # One record of three lines in the ring. Elsewhere the last line stands alone, without the address.
+    ("xid", r"NVRM: (?:The NVIDIA GPU (?P<address>[\w:.]+).*|system has )?fallen off the bus and is not responding"),
     ("oom", r"(?:(?:Memory cgroup o|O)ut of memory[^:]*: )?Killed process (?P<pid>\d{1,9})"),
     ("link", r"\b(?P<device>ib[\w.]+): [Ll]ost [Cc]arrier"),
     ("link", r"\b(?P<device>mlx\d_\w+): Port: \d+ Link DOWN"),

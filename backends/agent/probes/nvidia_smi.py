@@ -12,8 +12,8 @@ SOURCE = "nvidia-smi -q -x"
 
 _QUERY = ("nvidia-smi", "-q", "-x")
 # A bad argument, no permission, or a program that cannot start say nothing about the GPUs.
-_COULD_NOT_CHECK = (2, 3, 4, 13, 126, 127)
-_NO_DEVICES = (6, 9)
+_COULD_NOT_CHECK = (2, 3, 4, 13, 17, 126, 127)
+_NO_DEVICES = (6, 9, 12)
 _EXIT_MEANINGS = {
     6: "no devices were found",
     8: "a power cable is not attached",

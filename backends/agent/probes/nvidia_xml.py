@@ -86,6 +86,10 @@ class _Gpu:
         reasons = [*element.iterfind("clocks_event_reasons/*"), *element.iterfind("clocks_throttle_reasons/*")]
         if any(reason.text in ("Active", "Not Active") for reason in reasons):
             found["clock_reasons"] = [one.tag.partition("_reason_")[2] for one in reasons if one.text == "Active"]
+        elif any(self._raw(path) in _FAILED for path in ("clocks_event_reasons/*", "clocks_throttle_reasons/*")):
+            found["unreadable"].append("clock_reasons")
+        if self._raw("fabric/state") in _FAILED:
+            found["unreadable"].append("fabric_state")
         action = self._text("gpu_recovery_action")
         wants_reset = self._flag("gpu_reset_status/reset_required") or "GPU requires reset" in "".join(
             element.itertext()
@@ -96,6 +100,8 @@ class _Gpu:
         found["fabric_faults"] = [flag.tag for flag in element.iterfind("fabric/health/*") if flag.text == "True"]
         if self._text("fabric/health/bandwidth") == "Degraded":
             found["fabric_faults"].append("degraded_bandwidth")
+        if self._text("fabric/health/incorrect_configuration") not in (None, "None", "True", "False"):
+            found["fabric_faults"].append("incorrect_configuration")
         if element.find("processes") is not None and not self._raw("processes"):
             running = (_Gpu(process) for process in element.iterfind("processes/process_info"))
             found["processes"] = [

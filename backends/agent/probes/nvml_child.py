@@ -72,10 +72,14 @@ class _Library:
             if not self._open:
                 nvml.nvmlInit()
                 self._open = True
-            devices = [Device(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
+            counted = [Device(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
+            devices = [device for device in counted if not device.is_withheld()]
+            if counted and not devices:
+                raise nvml.NVMLError(nvml.NVML_ERROR_NO_PERMISSION)
             gpus = [device.read(self._inforom_corrupt) if full else device.sample() for device in devices]
             release = release or any("error" in gpu for gpu in gpus)
-            return {"driver_version": nvml.nvmlSystemGetDriverVersion(), "gpus": gpus}
+            withheld = {"confined": True} if len(devices) < len(counted) else {}
+            return {"driver_version": nvml.nvmlSystemGetDriverVersion(), "gpus": gpus, **withheld}
         except nvml.NVMLError as error:
             release = True
             if error.value in (nvml.NVML_ERROR_LIBRARY_NOT_FOUND, nvml.NVML_ERROR_FUNCTION_NOT_FOUND):

@@ -19,7 +19,7 @@ CLOCK_REASONS = (
 
 # The error codes with which NVML says that this GPU or this driver has no such thing.
 _UNSUPPORTED = (2, 3, 6, 13, 22, 25, 26)
-_CORRUPTED_INFOROM, _GPU_IS_LOST, _RESET_REQUIRED, _UNKNOWN = 14, 15, 16, 999
+_NO_PERMISSION, _CORRUPTED_INFOROM, _GPU_IS_LOST, _RESET_REQUIRED, _UNKNOWN = 4, 14, 15, 16, 999
 
 _CORRECTED, _UNCORRECTED = 0, 1
 _VOLATILE, _AGGREGATE = 0, 1
@@ -27,7 +27,15 @@ _DRAM, _SRAM = 2, 7
 _GPU_SENSOR, _SLOWDOWN_THRESHOLD = 0, 1
 _RETIREMENT_CAUSES = (0, 1)
 _RECOVERY_FIELD = 230
-_RECOVERY_ACTIONS = {1: "Reset", 2: "Reboot", 3: "Drain P2P", 4: "Drain and Reset"}
+_RECOVERY_ACTIONS = {
+    1: "Reset",
+    2: "Reboot",
+    3: "Drain P2P",
+    4: "Drain and Reset",
+    5: "Recover IMEX Domain",
+    6: "Bus Reset",
+    7: "System Reboot",
+}
 _FABRIC_STATES = {1: "Not Started", 2: "In Progress", 3: "Completed"}
 # Two bits each in the health mask, where 1 means true.
 _FABRIC_FAULTS = ("degraded_bandwidth", "route_recovery_in_progress", "route_unhealthy", "access_timeout_recovery")
@@ -47,6 +55,14 @@ class Device:
         self._found: "dict[str, Any]" = {}
         self._codes: "dict[str, int]" = {}
 
+    def is_withheld(self) -> bool:
+        """NVML counts the GPUs that a cgroup or a file's mode keeps from this user, and refuses only their handles."""
+        try:
+            self._handle = self._nvml.nvmlDeviceGetHandleByIndex(self._index)
+        except self._nvml.NVMLError as error:
+            return bool(error.value == _NO_PERMISSION)
+        return False
+
     def sample(self) -> "dict[str, Any]":
         return self._guarded(self._read_load)
 
@@ -57,7 +73,7 @@ class Device:
 
     def _guarded(self, *parts: "Callable[[], None]") -> "dict[str, Any]":
         try:
-            self._handle = self._nvml.nvmlDeviceGetHandleByIndex(self._index)
+            self._handle = self._handle or self._nvml.nvmlDeviceGetHandleByIndex(self._index)
             for part in parts:
                 part()
         except (self._nvml.NVMLError, _Lost) as error:
@@ -153,6 +169,9 @@ class Device:
                 fabric_status=str(self._nvml.NVMLError(fabric.status)) if fabric.status else "Success",
                 fabric_faults=[name for place, name in enumerate(_FABRIC_FAULTS) if mask >> 2 * place & 3 == 1],
             )
+            # Four bits, where 0 means unsupported and 1 correct.
+            if mask >> 8 & 15 > 1:
+                self._found["fabric_faults"].append("incorrect_configuration")
 
     def _read_state(self) -> None:
         self._put("slowdown_temperature_c", "GetTemperatureThreshold", arguments=(_SLOWDOWN_THRESHOLD,))

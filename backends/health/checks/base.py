@@ -91,9 +91,15 @@ def judge_each_gpu(
         ]
         return combined(faults, well, facts.gpu_source)
     readable = [gpu for gpu in facts.gpus if not gpu.error]
-    applies = any(getattr(gpu, field) is not None for gpu in readable for field in fields)
-    unread = [gpu.index for gpu in readable if any(field in gpu.unreadable for field in fields)]
-    if readable and not applies and not unread:
+    answered = {gpu.index: gpu.name for gpu in readable if any(getattr(gpu, field) is not None for field in fields)}
+    unread = [
+        gpu.index
+        for gpu in readable
+        if any(field in gpu.unreadable for field in fields)
+        # What another GPU of its model reports, it should report too.
+        or (gpu.index not in answered and gpu.name in answered.values() and not gpu.mig_enabled)
+    ]
+    if readable and not answered and not unread:
         return Finding(SKIPPED, lacking)
     if unread := sorted(unread + [gpu.index for gpu in facts.gpus if gpu.error]):
         advice = "Run `nvidia-smi -q`, or your vendor's tool, on the node to see why."
@@ -109,7 +115,7 @@ def no_gpus(facts: NodeFacts) -> Finding | None:
         advice = "Run the vendor's tool (nvidia-smi, rocm-smi or hl-smi) on the node, as this user, to see why."
         summary = f"the GPUs could not be read: {facts.gpu_error}"
         return Finding(UNKNOWN, summary, None, facts.gpu_error, advice, facts.gpu_source)
-    return Finding(SKIPPED, "no GPU")
+    return unreadable("/proc and /sys") if facts.is_blank else Finding(SKIPPED, "no GPU")
 
 
 def unreadable(what: str) -> Finding:

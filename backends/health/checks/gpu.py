@@ -10,6 +10,7 @@ from clusterconsole.backends.health.checks.base import (
     GIB,
     PASS,
     SKIPPED,
+    UNKNOWN,
     WARN,
     Fault,
     Finding,
@@ -26,19 +27,20 @@ from clusterconsole.backends.health.checks.base import (
     size_text,
     with_detail,
 )
+from clusterconsole.backends.health.xids import REBOOT, RESET, SERVICE
 
 MAX_RETIRED_PAGES = 62
 MAX_REMAPPED_ROWS = 512
 NEAR_SLOWDOWN_C = 5
-# For GPUs that state no limit of their own.
+# Too hot whatever the GPU's own limit is, except for AMD's junction sensors, which run hotter.
 HOT_C = 90
 # A desktop's graphics, which are no compute process, can hold this much.
 UNOWNED_MEMORY_BYTES = 2 * GIB
 
-RESET = "Exclude the node, and have the GPU reset (`nvidia-smi -r`) or the node rebooted."
-REBOOT = "Exclude the node, and have it rebooted. If that does not cure it, have it serviced."
-SERVICE = "Exclude the node, and have the GPU serviced."
 _COOLING = "Have the node's fans, air flow or coolant looked at."
+_FIND_HOLDER = (
+    "Look for its holder with `sudo fuser -v /dev/nvidia*` on the host. If there is none, have the GPU reset."
+)
 
 _VENDORS = ("nvidia", "amd", "gaudi")
 _SLOWDOWNS = {
@@ -52,7 +54,7 @@ _SLOWDOWNS = {
 def gpu_count(subject: Subject) -> Finding:
     facts, wanted, usual = subject.facts, subject.profile.gpu_count, subject.peers.usual.get("gpu_count")
     count = len(facts.gpus)
-    if facts.gpu_error and (unread := no_gpus(facts)):
+    if (facts.gpu_error or facts.is_blank) and (unread := no_gpus(facts)):
         return unread
     faults = [
         Fault(FAIL, f"GPU {gpu.index} does not respond ({gpu.error})", REBOOT, (gpu.index,))
@@ -98,9 +100,9 @@ def nvsmi_healthmon(subject: Subject) -> Finding:
     if corrupt := tuple(gpu.index for gpu in facts.gpus if gpu.inforom_corrupt):
         faults.append(Fault(FAIL, f"{gpu_names(corrupt)} has a corrupt InfoROM", SERVICE, corrupt))
     faults += [
-        Fault(FAIL, f"GPU {gpu.index} needs recovery: {gpu.recovery_action}", RESET, (gpu.index,))
+        Fault(FAIL, f"GPU {gpu.index} needs recovery: {action}", REBOOT if "Reboot" in action else RESET, (gpu.index,))
         for gpu in facts.gpus
-        if gpu.recovery_action
+        if (action := gpu.recovery_action)
     ]
     if facts.gpu_driver_fault:
         blamed = corrupt or tuple(gpu.index for gpu in facts.gpus if gpu.error)
@@ -153,7 +155,7 @@ def gpu_temperature(subject: Subject) -> Finding:
         found, limit = gpu.temperature_c, gpu.slowdown_temperature_c
         if found is not None and limit and found > limit - NEAR_SLOWDOWN_C:
             yield Fault(FAIL if found >= limit else WARN, f"is at {found:.0f} C, and slows at {limit:.0f} C", _COOLING)
-        elif found is not None and not limit and found >= HOT_C:
+        elif found is not None and found >= HOT_C and not (limit and gpu.vendor == "amd"):
             yield Fault(WARN, f"is at {found:.0f} C", _COOLING)
 
     well = f"{NEAR_SLOWDOWN_C} C or more below slowdown"
@@ -162,8 +164,7 @@ def gpu_temperature(subject: Subject) -> Finding:
 
 def gpu_processes(subject: Subject) -> Finding:
     def rule(gpu: Gpu) -> Iterator[Fault]:
-        # A job under nohup is an orphan too, but its GPU is at work. Under MIG, that cannot be seen.
-        if gpu.utilization_pct != 0 or gpu.recently_busy:
+        if not _is_idle(gpu):
             return
         for process in gpu.processes or ():
             if process.orphaned:
@@ -172,7 +173,20 @@ def gpu_processes(subject: Subject) -> Finding:
                 yield Fault(WARN, text, "Ask its owner to end it. clusterconsole never ends another's process.")
         used = gpu.memory_used_bytes or 0
         if gpu.processes == () and used > UNOWNED_MEMORY_BYTES and not subject.facts.confined:
-            advice = "Look for its holder with `sudo fuser -v /dev/nvidia*`. If there is none, have the GPU reset."
-            yield Fault(WARN, f"has {size_text(used)} in use by no process", advice)
+            yield Fault(WARN, f"has {size_text(used)} in use by no process", _FIND_HOLDER)
 
-    return judge_each_gpu(subject, rule, ("processes",), "no stray process", "these GPUs list no processes")
+    finding = judge_each_gpu(subject, rule, ("processes",), "no stray process", "these GPUs list no processes")
+    held = [gpu for gpu in subject.facts.gpus if gpu.processes]
+    if finding.status is not PASS or not held:
+        return finding
+    if unseen := [
+        gpu.index for gpu in held if _is_idle(gpu) and any(one.orphaned is None for one in gpu.processes or ())
+    ]:
+        summary = f"{gpu_names(unseen)} is idle, and held by a process that this session cannot see"
+        return finding._replace(status=UNKNOWN, summary=summary, found=None, advice=_FIND_HOLDER)
+    return finding._replace(found=f"{gpu_names(gpu.index for gpu in held)} in use")
+
+
+def _is_idle(gpu: Gpu) -> bool:
+    """A job under nohup is an orphan too, but its GPU is at work. Under MIG, that cannot be seen."""
+    return gpu.utilization_pct == 0 and not gpu.recently_busy

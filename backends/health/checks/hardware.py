@@ -19,7 +19,7 @@ from clusterconsole.backends.health.checks.base import (
     size_text,
     unreadable,
 )
-from clusterconsole.backends.health.peers import MEMORY_TOLERANCE
+from clusterconsole.backends.health.peers import MEMORY_TOLERANCE, ethernet_links
 from clusterconsole.backends.health.profile import SizeRange
 
 _NOTHING_TO_COMPARE = "any, as there is no profile and too few like nodes"
@@ -110,12 +110,11 @@ def hw_eth(subject: Subject) -> Finding:
             for name in wanted
             if name not in by_name
         ]
-        down = [one for name in wanted if (one := by_name.get(name)) and one.up is False and not one.rdma]
-        faults += [Fault(WARN, f"{interface.name} is down", advice) for interface in down]
+        down = [one.name for name in wanted if (one := by_name.get(name)) and one.up is False and not one.rdma]
+        faults += [Fault(WARN, f"{name} is down", advice) for name in down if name != _DOCKER_BRIDGE]
         expected = from_profile(listed(wanted))
         return combined(faults, expected) if faults else Finding(PASS, "all are there", expected, listed(wanted))
-    # The links of RDMA adapters are hw_ib's.
-    up = [interface.name for interface in interfaces if interface.up and not interface.rdma]
+    up = ethernet_links(subject.facts)
     found = f"{counted(len(up), 'Ethernet link')} up"
     if usual:
         return _compared(found, len(up) >= usual.value, str(usual.value), advice, peers_have(usual))

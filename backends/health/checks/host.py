@@ -18,6 +18,7 @@ from clusterconsole.backends.health.checks.base import (
     Subject,
     combined,
     counted,
+    listed,
     size_text,
     span_text,
     unreadable,
@@ -43,6 +44,8 @@ def disk_space(subject: Subject) -> Finding:
     expected = f"{LOW_SPACE_SHARE:.0%} or {size_text(LOW_SPACE_BYTES)} free"
     if faults := [fault for disk in disks for fault in _lack_of_room(disk)]:
         return combined(faults, expected)
+    if silent := [mount.path for mount in subject.facts.mounts if mount.error]:
+        return Finding(UNKNOWN, f"{listed(silent, 2)} gave no size", expected, advice="See fs_mounts.")
     return Finding(PASS, "every file system has room", expected, f"room on {counted(len(disks), 'file system')}")
 
 
@@ -97,7 +100,7 @@ def dev_shm(subject: Subject) -> Finding:
 
 def memlock(subject: Subject) -> Finding:
     facts, limit = subject.facts, subject.facts.memlock_bytes
-    if not any(port.active for port in facts.ib):
+    if not facts.ib_error and not any(port.active for port in facts.ib):
         return Finding(SKIPPED, "no active RDMA port needs locked memory")
     if limit is None:
         return unreadable("/proc/self/limits")

@@ -43,11 +43,22 @@ TOLERATED_PER_HOUR = {
     "local_ack_timeout_err": 1000,
     "retrans_timeout_events": 1000,
 }
+# Where the counters that InfiniBand defines stop.
+FULL_AT = {
+    "symbol_error": 2**16 - 1,
+    "port_rcv_errors": 2**16 - 1,
+    "link_downed": 255,
+    "link_error_recovery": 255,
+    "local_link_integrity_errors": 15,
+    "excessive_buffer_overrun_errors": 15,
+}
+MIN_ROCE_PORTS = 3
 
 _LINK_DOWNED = "link_downed"
 _CABLE = "Have the cable and its switch port looked at. If several nodes lost the same port, start with the switch."
 _NO_MANAGER = "The link is up, but no subnet manager has set it up. Check the fabric's subnet manager (`sminfo`)."
 _NO_ADAPTER = "Check that the adapter shows in `lspci`, and that its driver is loaded."
+_NO_DRIVER = "Its driver is not loaded, or failed to start it. See `dmesg`."
 _NO_PORTS = Finding(SKIPPED, "no InfiniBand, RoCE or EFA port")
 
 
@@ -74,13 +85,40 @@ def hw_ib(subject: Subject) -> Finding:
     elif facts.ib:
         expected, faults = "every cabled port is active", list(_on_its_own(facts.ib))
     else:
-        return _NO_PORTS
-    if unread := [port.name for port in facts.ib if port.state is None]:
-        return unreadable(f"the state of {listed(unread)}")
-    if faults:
+        expected, faults = "every adapter has a port", []
+    # A rate that is unknown matters only if the ports seem to fall short.
+    unread = [port.name for port in facts.ib if not port.state or (faults and port.active and not port.rate_gbps)]
+    if unread and not (faults := _of_those_read(subject)):
+        return unreadable(f"the state or rate of {listed(unread)}")
+    if faults := faults or _without_ports(facts):
         finding = combined(faults, expected)
         return finding._replace(found=with_detail(found, finding))
+    if facts.is_blank:
+        return unreadable("/proc and /sys")
+    if not facts.ib:
+        return _NO_PORTS
     return Finding(PASS, found, expected, found) if active else Finding(SKIPPED, "no port is in use")
+
+
+def _of_those_read(subject: Subject) -> list[Fault]:
+    """Counting would hold what could not be read against the node, so the ports are judged one by one."""
+    wanted = subject.profile.ib_ports_gbps or dict(subject.peers.values.get("ib_ports", ()))
+    ports = subject.facts.ib
+    if not wanted.keys() & {port.name for port in ports}:
+        return list(_on_its_own([port for port in ports if port.state]))
+    silent = {port.name for port in ports if not port.state}
+    return list(_against_names(ports, {name: rate for name, rate in wanted.items() if name not in silent}))
+
+
+def _without_ports(facts: NodeFacts) -> list[Fault]:
+    """Adapters whose driver did not come up. A container may be shown only some."""
+    shown = {port.pci_address for port in facts.ib}
+    adapters = () if facts.confined or None in shown else facts.pci or ()
+    return [
+        Fault(WARN, f"the adapter at {device.address} shows no port", _NO_DRIVER)
+        for device in adapters
+        if device.kind == "infiniband" and device.address not in shown
+    ]
 
 
 def _against_profile(ports: Sequence[IbPort], wanted: Mapping[str, float]) -> Iterator[Fault]:
@@ -105,9 +143,9 @@ def _against_names(ports: Sequence[IbPort], wanted: Mapping[str, float | None]) 
 def _down_or_slow(ports: Sequence[IbPort], rates: Sequence[float]) -> Iterator[Fault]:
     """The likely culprits, once it is known that ports are lacking."""
     for port in ports:
-        if port.link_layer == "InfiniBand" and not port.active:
+        if port.is_infiniband and not port.active:
             yield _down(port, FAIL)
-        elif port.link_layer == "InfiniBand" and port.rate_gbps and port.rate_gbps < min(rates):
+        elif port.is_infiniband and port.rate_gbps and port.rate_gbps < min(rates):
             yield _slow(port, min(rates), FAIL)
 
 
@@ -121,7 +159,7 @@ def _too_few(active: Sequence[IbPort], rates: Sequence[float], instead: str) -> 
 
 def _on_its_own(ports: Sequence[IbPort]) -> Iterator[Fault]:
     """Healthy nodes have unused ports, so with nothing to compare, only the odd one out is suspect."""
-    fabric = [port for port in ports if port.link_layer in ("InfiniBand", "EFA")]
+    fabric = [port for port in ports if port.link_layer != "Ethernet"] or _roce_fabric(ports)
     active = [port for port in fabric if port.active]
     for port in fabric:
         if _awaits_manager(port):
@@ -135,8 +173,14 @@ def _on_its_own(ports: Sequence[IbPort]) -> Iterator[Fault]:
             yield _slow(slowest, max(rates), WARN)
 
 
+def _roce_fabric(ports: Sequence[IbPort]) -> list[IbPort]:
+    """Plain network cards look like RoCE adapters, but only a fabric has many ports of one model at work."""
+    models = Counter(port.model for port in ports if port.active)
+    return [port for port in ports if models[port.model] >= MIN_ROCE_PORTS]
+
+
 def _awaits_manager(port: IbPort) -> bool:
-    return port.state in ("INIT", "ARMED") and port.link_layer == "InfiniBand"
+    return port.state in ("INIT", "ARMED") and port.is_infiniband
 
 
 def _has_dropped(port: IbPort) -> bool:
@@ -213,7 +257,17 @@ def ib_errors(subject: Subject) -> Finding:
         for port, counter, growth in _growth(subject)
         if counter != _LINK_DOWNED and growth > TOLERATED_PER_HOUR.get(counter, 0) * max(1, span_s / 3600)
     ]
-    return combined(faults, expected) if faults else Finding(PASS, expected, expected, "no growth of note")
+    if faults:
+        return combined(faults, expected)
+    if full := [
+        f"{port.name} {counter}"
+        for port in facts.ib
+        for counter, count in (port.errors or {}).items()
+        if port.active and count == FULL_AT.get(counter)
+    ]:
+        summary = f"{listed(full, 2)} is at its maximum, so growth cannot be seen"
+        return Finding(UNKNOWN, summary, expected, listed(full), "Have the counters cleared, with `perfquery -R`.")
+    return Finding(PASS, expected, expected, "no growth of note")
 
 
 def _growth(subject: Subject) -> Iterator[tuple[IbPort, str, int]]:

@@ -17,7 +17,7 @@ from clusterconsole.backends.health.checks.base import (
     listed,
     recent_events,
 )
-from clusterconsole.backends.health.xids import meaning
+from clusterconsole.backends.health.xids import is_fatal, meaning
 
 MAX_QUOTED_LINES = 4
 
@@ -39,7 +39,7 @@ def gpu_xid(subject: Subject) -> Finding:
         known, index = meaning(event), indices.get(event.pci_address or "")
         if known.status is PASS:
             continue
-        place = f"GPU {index}" if index is not None else f"GPU {event.pci_address or '?'}"
+        place = f"GPU {index}" if index is not None else f"GPU {event.pci_address}" if event.pci_address else "a GPU"
         text = (
             f"{known.name} (SXid {event.code})" if event.kind == "sxid" else f"{place}: {known.name} (Xid {event.code})"
         )
@@ -54,6 +54,8 @@ def gpu_xid(subject: Subject) -> Finding:
         return combined(list(faults.values()), expected, facts.log_source)._replace(found=quoted)
     harmless = [str(code) for code in sorted({event.code or 0 for event in events})]
     found = f"only Xid {listed(harmless)}, from programs or as notices" if harmless else "none"
+    if older := sorted({event.code or 0 for event in facts.kernel_events if is_fatal(event)}):
+        found += f"; Xid {listed([str(code) for code in older])} before that"
     return Finding(PASS, expected, expected, found, source=facts.log_source)
 
 

@@ -18,7 +18,7 @@ from clusterconsole.backends.health.checks.base import (
     combined,
     judge_each_gpu,
 )
-from clusterconsole.backends.health.checks.gpu import REBOOT
+from clusterconsole.backends.health.xids import REBOOT
 
 FULL_BOARD_GPUS = 8
 
@@ -34,11 +34,13 @@ def nvlink_status(subject: Subject) -> Finding:
     gpus = subject.facts.gpus
     counts = tuple(sorted(gpu.nvlinks_active for gpu in gpus if gpu.nvlinks_active is not None))
     usual = subject.peers.values.get("nvlinks", ())
+    # A driver that has NVLink turned off reports no links at all, as if the GPUs had none.
+    turned_off = not counts and bool(subject.profile.nvlinks or any(usual))
 
     def rule(gpu: Gpu) -> Iterator[Fault]:
         active, board = gpu.nvlinks_active, _board_links(gpu)
-        if subject.profile.nvlinks and gpu.vendor == "nvidia" and "nvlinks_active" not in gpu.unreadable:
-            active = active or 0
+        if turned_off and gpu.vendor == "nvidia" and "nvlinks_active" not in gpu.unreadable:
+            active = 0
         # MIG turns NVLink off.
         if active is None or gpu.mig_enabled:
             return
@@ -52,11 +54,14 @@ def nvlink_status(subject: Subject) -> Finding:
             # A card without a bridge may stand beside a bridged pair.
             wanted, status = counts[-1], FAIL if active or board else WARN
         else:
-            wanted, status = board if active else 0, WARN
+            wanted, status = board if active or len(gpus) > 1 else 0, WARN
         if active < wanted:
             yield Fault(status, f"has {active} of {wanted} NVLinks up", REBOOT)
 
     finding = judge_each_gpu(subject, rule, ("nvlinks_active",), "all NVLinks up", "these GPUs have no NVLink")
+    if finding.status is SKIPPED and len(gpus) > 1 and any(_board_links(gpu) and not gpu.mig_enabled for gpu in gpus):
+        summary, advice = "these GPUs have NVLink, but the driver lists no link", "Run `nvidia-smi nvlink --status`."
+        return Finding(UNKNOWN, summary, "all NVLinks up", None, advice, subject.facts.gpu_source)
     if finding.status is not PASS:
         return finding
     if not any(counts):

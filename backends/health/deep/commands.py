@@ -119,7 +119,7 @@ def visible_gpus(facts: NodeFacts, site: Site) -> list[Gpu]:
 def fabric_ports(facts: NodeFacts) -> list[IbPort]:
     """The active ports that jobs use: InfiniBand, or else RoCE. EFA has none of the connections that perftest needs."""
     active = sorted((port for port in facts.ib if port.active), key=lambda port: (len(port.device), port.name))
-    infiniband = [port for port in active if port.link_layer == "InfiniBand"]
+    infiniband = [port for port in active if port.is_infiniband]
     roce = [port for port in active if port.link_layer == "Ethernet" and (port.rate_gbps or 0) >= _LEAST_ROCE_GBPS]
     return infiniband or roce
 

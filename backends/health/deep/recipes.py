@@ -128,7 +128,9 @@ def gpu_bw(node: Subject) -> Recipe:
     def read(text: str) -> list[Lane]:
         found = outputs.parse_nvbandwidth(text)
         lanes = [lane for test in tests for lane in _copy_lanes(test, found.get(test, {}), gpus, node.minimums)]
-        return lanes if all(found.get(test) for test in tests[:2]) else []
+        # It waives the test between GPUs that have no peer access, which will not do if the profile has a minimum.
+        needed = tests if node.minimums.gpu_peer_gb_per_s else tests[:2]
+        return lanes if all(found.get(test) for test in needed) else []
 
     step = Step((Command(argv, PCI_ORDER),), (("nvbandwidth", read),))
     advice = "Look at that GPU's PCIe width and NVLinks. If they are right, have it reseated or replaced."

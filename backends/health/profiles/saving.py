@@ -12,7 +12,7 @@ import yaml
 from clusterconsole.backends.atomic import replace_file
 from clusterconsole.backends.errors import ClusterConsoleError, InputError
 from clusterconsole.backends.facts import NodeFacts
-from clusterconsole.backends.health.peers import MEMORY_TOLERANCE, traits
+from clusterconsole.backends.health.peers import MEMORY_TOLERANCE, ethernet_links, traits
 from clusterconsole.backends.health.profiles.sources import FORMAT
 from clusterconsole.backends.health.result import NodeHealth, NodeStatus
 from clusterconsole.backends.yamlfile import read_yaml
@@ -51,7 +51,6 @@ def _described(facts: NodeFacts) -> dict[str, Any]:
     topology = defaultdict(list)
     for address, numa_node in found.get("topology", ()):
         topology[numa_node].append(address)
-    links = (one for one in facts.interfaces or () if one.up and not one.rdma)
     return {
         "format": FORMAT,
         "cpu": {"sockets": facts.cpu_sockets, "cores": facts.cpu_cores, "threads": facts.cpu_threads},
@@ -61,7 +60,7 @@ def _described(facts: NodeFacts) -> dict[str, Any]:
         "nvlinks": min(found.get("nvlinks", [0])) or None,
         "pcie_width": found.get("gpu_width"),
         "ib_ports_gbps": {port.name: float(port.rate_gbps or 0) for port in facts.ib if port.active},
-        "interfaces": [link.name for link in links if not link.name.startswith(_RANDOM_INTERFACES)],
+        "interfaces": [name for name in ethernet_links(facts) if not name.startswith(_RANDOM_INTERFACES)],
         "topology": dict(topology),
         "nvme_drives": found.get("nvme_count") or None,
         "versions": {
