@@ -87,9 +87,7 @@ class JobScreen(ReadingScreen):
             note = ("   asking its nodes…", "dim") if self._is_at("follow") else ("   could not be read", "fail")
             self._headline.show([[("Jobs › ", "dim"), (self.job_id, "bold"), note]])
             return
-        headline = job_headline(job, time.time(), under_way(self, RELAUNCH, STACKS), brief=self.is_compact)
-        progress = [metrics_line(self.metrics.latest)] if self.is_compact and not self.verdict else []
-        self._headline.show([headline, *filter(None, progress)])
+        self._show_headline(job)
         self._ranks.show(job, self.verdict.victims if self.verdict else (), self.fleet)
         self._show_verdict()
         if self.is_active:
@@ -241,6 +239,16 @@ class JobScreen(ReadingScreen):
             self.refresh_bindings()
 
         self.attempt("explain the job", explain, group="explain")
+
+    def show_training(self) -> None:
+        super().show_training()
+        if self.job and self.is_compact:
+            self._show_headline(self.job)
+
+    def _show_headline(self, job: JobStatus) -> None:
+        headline = job_headline(job, time.time(), under_way(self, RELAUNCH, STACKS), brief=self.is_compact)
+        progress = metrics_line(self.metrics.latest) if self.is_compact and not self.verdict else []
+        self._headline.show([headline, progress] if progress else [headline])
 
     def _show_verdict(self) -> None:
         verdict, pane = self.verdict, self._verdict_pane

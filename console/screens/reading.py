@@ -243,7 +243,7 @@ class ReadingScreen(ConsoleScreen):
         from_the_end = lines.following
         self.attempt("search the log", search, group="search")
 
-    def _show_training(self) -> None:
+    def show_training(self) -> None:
         if self.training.has_focus_within and not self.metrics.latest:
             self.set_focus(self.logs.lines)
         self.training.show(self.metrics.latest)
@@ -263,7 +263,7 @@ class ReadingScreen(ConsoleScreen):
                 await asyncio.to_thread(_catch_up, views, metrics, FRAME_S / 6 if self.logs.gives_way else FRAME_S)
                 drawn = None if metrics.behind else state
                 self.logs.redraw()
-                self._show_training()
+                self.show_training()
             if store.trouble and not trouble:
                 self.notify(
                     f"The console {store.trouble}. The job and its own logs are not affected.", severity="error"

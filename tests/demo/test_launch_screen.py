@@ -164,7 +164,8 @@ async def test_the_mouse_toggles_a_gpu_and_read_only_cannot_launch(make_demo):
         await console.sees("Not ready", "every GPU is switched off")
         await console.press("right", "space")
         await console.sees("3 ranks on 2 nodes", "CUDA_VISIBLE_DEVICES=2")
-        await console.press("L", "y", "escape")
+        await console.press("L")
         await settled(console)
+        assert "Launch tiny-llm?" not in console.text
         assert "L launch" not in console.text
         assert not await jobs_of(console)
