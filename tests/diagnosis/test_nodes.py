@@ -1,10 +1,13 @@
 """What the nodes' own evidence adds. The kernel events and checks are made up."""
 
+from unittest.mock import AsyncMock, Mock
+
 import pytest
 
 from clusterconsole.backends.facts import Gpu, GpuProcess, IbPort, KernelEvent
+from clusterconsole.backends.jobs.diagnosis.stacks import collect_stacks
 from clusterconsole.backends.jobs.status import Ending, JobState
-from tests.diagnosis.scenes import PEER_CLOSED, START, Rank, health, traceback, verdict_on, watchdog
+from tests.diagnosis.scenes import PEER_CLOSED, START, Rank, health, make_job, traceback, verdict_on, watchdog
 
 ECHO = Rank(PEER_CLOSED, at=42)
 VAGUE = Rank(traceback("RuntimeError: CUDA error: unspecified launch failure"), at=41)
@@ -116,6 +119,15 @@ def test_what_else_holds_a_full_gpu_is_shown():
 def test_a_node_or_its_supervisor_goes_away(first, part, cause, node, blamed):
     verdict = verdict_on(first, Rank(exit=None), parts={"n1": part})
     assert (verdict.cause, verdict.node, verdict.blamed_nodes) == (cause, node, blamed)
+
+
+async def test_a_reboot_that_the_other_ranks_have_not_noticed():
+    parts = {"n1": {"state": JobState.FAILED, "ending": Ending.REBOOTED, "detail": "it rebooted"}}
+    ranks = [Rank(exit=None)] * 2
+    assert verdict_on(*ranks, running=True, parts=parts).advice.startswith("`clusterconsole stop job1` ends the other")
+    pool = Mock(each=AsyncMock(return_value={"n0": {}, "n1": {}}))
+    groups = await collect_stacks(make_job(ranks, running=True, parts=parts), pool)
+    assert (groups[1].ranks, groups[1].state, groups[1].note) == ((1,), "ended", "it rebooted")
 
 
 def test_torchruns_own_error_is_read():

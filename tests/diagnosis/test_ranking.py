@@ -122,6 +122,7 @@ def test_the_culprit(name):
     [
         ([echo(), Rank(ECC, -6)], 134, ("n1",), True),
         ([Rank(ECC), Rank(ECC)], 1, (), True),
+        ([echo(), Rank(ECC + "step 9 loss 2\n")], 1, (), True),
         ([echo(), Rank(BUG, 7)], 7, (), False),
         ([echo(), Rank(exit=-9)], 137, (), True),
         ([echo(), Rank(exit=0)], 1, (), False),

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501 (a table of logs reads best at one case a line)
 
+import json
 import re
 
 import pytest
@@ -36,6 +37,10 @@ def nccl(name, detail=None):
 
 def aborted(what):
     return f"terminate called after throwing an instance of 'c10::Error'\n  what():  {what}\n"
+
+
+def from_library(function, error):
+    return f'Traceback (most recent call last):\n  File "/usr/lib/python3/a.py", line 1, in {function}\n{error}\n'
 
 
 def cause(output, code=1):
@@ -203,6 +208,39 @@ def test_an_error_is_known_in_every_form(form):
         (STEPS, -15, None),
         (STEPS, 255, None),
         (traceback("KeyboardInterrupt"), -2, None),
+        # The words of an error, where none is reported.
+        (traceback("OSError: cannot identify image file '/data/segmentation fault/1.png'"), 1, "python-exception"),
+        (traceback("RuntimeError: no tokens in row 5: \"my GPU is lost, it's gone\""), 1, "python-exception"),
+        (traceback("ValueError: no tokens in row 5: my GPU is lost"), 1, "python-exception"),
+        (traceback("RuntimeError: bad shape\nIf you see CUDA out of memory errors, lower the batch."), 1, "python-exception"),
+        (traceback("RuntimeError: bad shape\nCommon causes:\n - CUDA out of memory: lower the batch"), 1, "python-exception"),
+        ("sample 3: what does 'RuntimeError: CUDA error: uncorrectable ECC error encountered' mean?\n", -11, "segfault"),
+        ("sample 3: my GPU is lost after every reboot\n", -9, "host-oom"),
+        ("settings: abort_on='CUDA out of memory'\n", 1, None),
+        ("ERROR: training failed. Check for CUDA out of memory in the log.\n", 1, None),
+        ("gpu0 ecc_uncorrectable=3 nvlink_uncorrectable=0\n", 1, None),
+        ("gpu0 uncorrectable ECC errors: 0\n", -9, "host-oom"),
+        ("self-test: found no uncorrectable ECC errors\n", 1, None),
+        # And where one is, in quotes or beside a harmless remark.
+        ("stopped: RuntimeError('CUDA error: uncorrectable ECC error encountered\\nFor debugging consider passing X')\n", 1, "gpu-ecc"),
+        (traceback("RuntimeError: saving failed with OSError(28, 'No space left on device')"), 1, "disk-full"),
+        (traceback("RuntimeError: Failed to listen (errno: 97 - Address family not supported by protocol). Failed to bind (errno: 98 - Address already in use)."), 1, "port-in-use"),
+        (json.dumps({"level": "error", "step": 4, "exc": traceback(OOM)}) + "\n", 1, "gpu-oom"),
+        (traceback("CppCompileError: C++ compile error\n\nOutput:\na.cpp:1: fatal error: writing a.s: No space left on device"), 1, "disk-full"),
+        (WARN + "NET/IB : mlx5_1:1 async fatal event on QP (0x1): local access violation work queue error\n" + nccl("ncclSystemError: x"), 1, "ib-completion-error"),
+        # Not the job's own network.
+        (traceback("OSError: [Errno 113] No route to host") + BECAUSE + traceback("tracker.ApiError: request failed"), 1, "python-exception"),
+        (traceback("RuntimeError: connect to storage:9000 failed"), 1, "python-exception"),
+        # What follows the real end.
+        (watchdog(0, 5) + traceback(OOM), 1, "collective-timeout"),
+        (watchdog(0, 5) + traceback("_pickle.UnpicklingError: invalid load key"), 1, "collective-timeout"),
+        (watchdog(0, 5) + WARN + "NET/IB : Got completion from peer a<1> with error 12, opcode 0\n", -6, "collective-timeout"),
+        (watchdog(0, 5) + traceback("RuntimeError: CUDA error: uncorrectable ECC error encountered"), 1, "gpu-ecc"),
+        (watchdog(0, 5) + STEPS + traceback(OOM), 1, "gpu-oom"),
+        (traceback(OOM) + watchdog(0, 5), -6, "gpu-oom"),
+        (traceback(OOM) + from_library("_run_finalizers", "FileNotFoundError: [Errno 2] No such file or directory"), 1, "gpu-oom"),
+        (traceback(OOM) + "Process Process-1:\n" + from_library("_bootstrap", "KeyError: 3"), 1, "gpu-oom"),
+        (STEPS + from_library("_bootstrap", OOM), 1, "gpu-oom"),
     ],
     ids=lambda value: re.sub(r"\W+", "-", str(value))[-50:],
 )  # fmt: skip

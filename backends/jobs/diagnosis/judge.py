@@ -15,7 +15,7 @@ from clusterconsole.backends.jobs.diagnosis.ranking import rank_failure
 from clusterconsole.backends.jobs.diagnosis.reports import members
 from clusterconsole.backends.jobs.diagnosis.scene import Conclusion, Scene, who
 from clusterconsole.backends.jobs.diagnosis.signatures import Blame
-from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Verdict
+from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Confidence, Verdict
 from clusterconsole.backends.jobs.status import Ending, JobState, JobStatus
 from clusterconsole.backends.plaintext import one_line
 
@@ -160,7 +160,7 @@ def _exit_code(conclusion: Conclusion) -> int:
 
 
 def _blamed(scene: Scene, conclusion: Conclusion) -> tuple[str, ...]:
-    if conclusion.condemned or conclusion.signature is None:
+    if conclusion.condemned or conclusion.signature is None or conclusion.confidence is Confidence.LOW:
         return tuple(dict.fromkeys(conclusion.condemned))
     blame, node = conclusion.signature.blame, conclusion.node
     if blame is Blame.ALONE:

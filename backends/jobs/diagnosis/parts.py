@@ -44,14 +44,17 @@ def lost_nodes(scene: Scene) -> Conclusion | None:
     evidence += [f"{fold(nodes)}: booted again after the job started"] if rebooted else []
     evidence += testimony(scene.first_failure)[:1] if scene.first_failure else ()
     culprits = tuple(witness for witness in scene.witnesses if witness.node in nodes[:1])
+    signature = scene.signatures["node-lost"]
+    left_running = any(part.state is JobState.RUNNING and not part.ending for part in scene.job.parts)
     return Conclusion(
         f"{fold(nodes)} {'rebooted during the job' if rebooted else 'stopped answering'}.",
-        scene.signatures["node-lost"],
+        signature,
         Confidence.HIGH if rebooted else Confidence.PROBABLE,
         culprits,
         culprits[0].rank if len(culprits) == len(nodes) == 1 else None,
         nodes[0] if len(nodes) == 1 else None,
         tuple(evidence),
+        f"`clusterconsole stop {scene.job.id}` ends the other ranks. {signature.advice}" if left_running else None,
         condemned=nodes,
     )
 

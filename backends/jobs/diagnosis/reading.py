@@ -8,9 +8,9 @@ import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from clusterconsole.backends.jobs.diagnosis.signatures import Role, Signature, Signatures
+from clusterconsole.backends.jobs.diagnosis.signatures import Blame, Role, Signature, Signatures
 from clusterconsole.backends.jobs.diagnosis.transcript import Chain, Transcript, parse, split_streams
-from clusterconsole.backends.jobs.diagnosis.verdict import Confidence
+from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Confidence
 
 # Linux's numbers, whatever this machine is.
 SIGHUP, SIGABRT, SIGBUS, SIGKILL, SIGSEGV, SIGTERM = 1, 6, 7, 9, 11, 15
@@ -41,6 +41,8 @@ _COMMUNICATION_ERROR = re.compile(
 )
 # Whatever these quote is the program's data, and not a library's report.
 _SLIP = re.compile(r"(Key|Name|Attribute|UnboundLocal|Syntax)Error: ")
+# No driver raises these.
+_BAD_DATA = re.compile(r"(\w+\.)*(Value|Type|Index|\w*Decode|\w*Encode|Parser?|Validation)Error: ")
 _CONTROL_FLOW = re.compile(r"(\w+\.)*(StopIteration|Empty|GeneratorExit|KeyboardInterrupt|SystemExit)\b")
 
 
@@ -137,7 +139,7 @@ class _Reader:
     def _final_exception(self) -> tuple[Chain | None, Finding | None]:
         """A launcher's own traceback, or one from a thread, gives way to the one before it."""
         found = [(chain, self._explain(chain)) for chain in reversed(self._transcript.chains) if self._is_final(chain)]
-        usable = [(chain, finding) for chain, finding in found if finding]
+        usable = [(chain, finding) for chain, finding in found if finding and not _follows_timeout(chain, finding)]
         usable.sort(key=lambda pair: (pair[1].signature.role is Role.TEARDOWN, pair[0].aside))
         if not usable:
             return None, None
@@ -186,15 +188,18 @@ class _Reader:
     def _matches(self, lines: Iterable[str], place: str | None = None) -> Iterable[Finding]:
         for line in lines:
             signature = self._signatures.match(line, self._exit_code)
-            if signature and (signature.is_users or not _SLIP.match(line)):
+            if signature and (signature.is_users or _can_report(line, signature)):
                 evidence = (line.strip(), f"at {place}") if place else (line.strip(),)
                 yield Finding(signature, evidence, signature.confidence)
 
     def _loose_findings(self, raised: Finding | None) -> list[Finding]:
         findings = []
         for loose in self._transcript.loose:
-            signature = self._signatures.match(loose.text, self._exit_code)
+            signature = self._signatures.match(loose.text, self._exit_code, loose=True)
             if signature is None or (loose.overtaken and not (_FATAL.search(loose.text) and self._aborted())):
+                continue
+            # NCCL warns as a link fails, and the ranks that time out close theirs.
+            if loose.after_timeout and signature.role is Role.LINK and "NCCL WARN" in loose.text:
                 continue
             finding = Finding(signature, (loose.text,), signature.confidence)
             if not finding.is_root:
@@ -228,6 +233,16 @@ class _Reader:
             return signature.explains and self._chose_to_fail and ordinary_after <= 1
         # A launcher prints a table after its verdict.
         return raised is not None or ordinary_after <= (3 if self._chose_to_fail or self._aborted() else 0)
+
+
+def _follows_timeout(chain: Chain, finding: Finding) -> bool:
+    """Going on after an aborted collective ends in all sorts of errors, but does not break a GPU."""
+    signature = finding.signature
+    return chain.after_timeout and signature.role is Role.ROOT and signature.blame is not Blame.ALWAYS
+
+
+def _can_report(exception: str, signature: Signature) -> bool:
+    return not (_SLIP.match(exception) or (signature.cause_class is CauseClass.HARDWARE and _BAD_DATA.match(exception)))
 
 
 def _best(findings: Iterable[Finding]) -> Finding | None:

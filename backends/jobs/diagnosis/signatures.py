@@ -11,6 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Confidence
+from clusterconsole.backends.jobs.diagnosis.wording import (
+    did_not_happen,
+    is_mention,
+    is_part_of_an_error,
+    is_quoted_data,
+)
 from clusterconsole.backends.paths import config_dir
 from clusterconsole.backends.records import TextEnum
 from clusterconsole.backends.yamlfile import YamlValue, read_yaml
@@ -77,24 +83,39 @@ class Signature:
         return self.cause == "python-exception"
 
 
-# None stands for a harmless line.
-_Entry = tuple[str, re.Pattern[str], Signature | None]
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    pattern: Pattern
+    # None stands for a harmless line.
+    signature: Signature | None
+    is_users: bool
+
+    def counts(self, found: re.Match[str], loose: bool) -> bool:
+        """A user's pattern is taken at its word."""
+        if self.signature is None:
+            return self.is_users or not is_part_of_an_error(found)
+        if any(pattern.regex.search(found.string) for pattern in self.signature.unless):
+            return False
+        mentioned = self.signature.role is Role.ROOT and (did_not_happen(found) or (loose and is_mention(found)))
+        return self.is_users or not (mentioned or is_quoted_data(found))
 
 
 class Signatures:
     def __init__(self) -> None:
         self._by_cause: dict[str, Signature] = {}
-        self._patterns: list[_Entry] = []
+        self._entries: list[_Entry] = []
         self._matches = functools.lru_cache(maxsize=4096)(self._find)
 
     def __getitem__(self, cause: str) -> Signature:
         return self._by_cause[cause]
 
     def is_harmless(self, line: str) -> bool:
-        return self._matches(line)[:1] == (None,)
+        return self._matches(line, False)[:1] == (None,)
 
-    def match(self, line: str, exit_code: int | None = None) -> Signature | None:
-        return next((found for found in self._matches(line) if not found or found.exit_code in (None, exit_code)), None)
+    def match(self, line: str, exit_code: int | None = None, loose: bool = False) -> Signature | None:
+        """`loose`: the line is not part of an exception, and may be any of the program's output."""
+        matches = self._matches(line, loose)
+        return next((found for found in matches if not found or found.exit_code in (None, exit_code)), None)
 
     def add(self, path: Path) -> None:
         """What is added later is tried first."""
@@ -105,26 +126,25 @@ class Signatures:
         if version.integer(1) > FORMAT_VERSION:
             raise version.error(f"this file has format version {version.text()}", "Upgrade clusterconsole to read it.")
         top = document.mapping(("version", "signatures", "harmless"))
-        known = dict(self._by_cause)
-        entries: list[_Entry] = [(pattern.literal, pattern.regex, None) for pattern in _patterns(top.get("harmless"))]
+        known, is_users = dict(self._by_cause), bool(self._by_cause)
+        entries = [_Entry(pattern, None, is_users) for pattern in _patterns(top.get("harmless"))]
         for entry in top["signatures"].sequence() if "signatures" in top else ():
-            signature = dataclasses.replace(_signature(entry, known), is_users=bool(self._by_cause))
+            signature = dataclasses.replace(_signature(entry, known), is_users=is_users)
             # Only the built-in file, which comes first, has causes that are inferred and not matched.
-            if signature.is_users and not signature.match:
+            if is_users and not signature.match:
                 raise entry.error(f"{signature.cause} needs the key 'match', with the text to look for")
             known.setdefault(signature.cause, signature)
-            entries += [(pattern.literal, pattern.regex, signature) for pattern in signature.match]
-        self._by_cause, self._patterns = known, entries + self._patterns
+            entries += [_Entry(pattern, signature, is_users) for pattern in signature.match]
+        self._by_cause, self._entries = known, entries + self._entries
         self._matches.cache_clear()
 
-    def _find(self, line: str) -> tuple[Signature | None, ...]:
+    def _find(self, line: str, loose: bool) -> tuple[Signature | None, ...]:
         lowered = line.lower()
         return tuple(
-            signature
-            for literal, regex, signature in self._patterns
-            if literal in lowered
-            and regex.search(line)
-            and not (signature and any(pattern.regex.search(line) for pattern in signature.unless))
+            entry.signature
+            for entry in self._entries
+            if entry.pattern.literal in lowered
+            and any(entry.counts(found, loose) for found in entry.pattern.regex.finditer(line))
         )
 
 

@@ -28,7 +28,7 @@ signatures:
     advice: Exclude the node and resume from a checkpoint. Have the GPU reset, and its row remapping checked.
     match:
       - 'uncorrectable ECC error'
-      - 'ECC_?Uncorrectable'
+      - 'Error_?ECC_?Uncorrectable'
       - 'Xid \(PCI:[^)]*\): (48|94|95|140|171|172),'
 
   - cause: nvlink-error
@@ -38,7 +38,7 @@ signatures:
     advice: Exclude the node, and check its NVLink state and error counters.
     match:
       - 'uncorrectable NVLink error'
-      - 'NVLINK_?Uncorrectable'
+      - 'Error_?NVLINK_?Uncorrectable'
       - 'Xid \(PCI:[^)]*\): 74,'
 
   - cause: gpu-lost
@@ -113,6 +113,7 @@ signatures:
     match:
       - 'Got (completion|CQE) .*\b(error|status)[ =:]+(\d|IBV_WC_)'
       - 'NET/OFI.*Request .*completed with error'
+      - 'NET/IB.*async (fatal event|event.*(catastrophic|fatal|work queue error))'
   # A flush follows an earlier error.
   - cause: ib-completion-error
     role: vague
@@ -145,7 +146,10 @@ signatures:
     advice: Leave out --master-port, so that a free port is chosen. `ss -ltnp` on the node shows what holds this one.
     match:
       - 'EADDRINUSE'
-      - 'Address already in use'
+      - '(?<!\[Errno 98\] )Address already in use'
+  - cause: port-in-use
+    advice: The script opens a port of its own. Give each rank another, or open it on local rank 0 only.
+    match: ['Address already in use']
 
   - cause: duplicate-gpu
     class: config
@@ -418,17 +422,18 @@ signatures:
     role: link
     title: could not connect to a peer
     advice: If the address is a container's or link-local, set NCCL_SOCKET_IFNAME; otherwise check the firewall.
-    unless: ['Connection refused', 'urllib|requests\.|HTTPS?Connection']
+    # Python's own sockets say [Errno n]. They lead to a hub or a tracker, and not to another rank.
+    unless: ['Connection refused', '\[Errno \d|urllib|requests\.|https?(Connection|://)']
     match:
-      - '\bConnect to \S+ failed'
+      - '\bConnect to \S+<\d+> failed'
       - 'socketPollConnect.*(connect|returned)'
       - 'No route to host'
   # Also what a rank sees when it is slower to start than its peer was to die.
   - cause: peer-unreachable
     role: vague
     confidence: probable
-    unless: ['urllib|requests\.|HTTPS?Connection']
-    match: ['\bConnect to \S+ failed', 'socket(Poll|Start)Connect', 'Call to connect returned']
+    unless: ['\[Errno \d|urllib|requests\.|https?(Connection|://)']
+    match: ['\bConnect to \S+<\d+> failed', 'socket(Poll|Start)Connect', 'Call to connect returned']
 
   - cause: collective-timeout
     class: echo

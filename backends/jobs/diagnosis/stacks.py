@@ -9,7 +9,7 @@ from typing import Any
 from clusterconsole.backends.agent.jobs.progress import SILENT_HOOK_S
 from clusterconsole.backends.jobs.diagnosis.reports import Member, members, members_of, read_report
 from clusterconsole.backends.jobs.diagnosis.verdict import Frame, StackGroup
-from clusterconsole.backends.jobs.status import JobStatus
+from clusterconsole.backends.jobs.status import Ending, JobStatus
 from clusterconsole.backends.transport.pool import SessionPool
 from clusterconsole.backends.transport.target import NodeError
 
@@ -35,6 +35,8 @@ async def collect_stacks(job: JobStatus, pool: SessionPool) -> Sequence[StackGro
                     key = ("unknown", (), answer.reason)
                 elif rank.ended_at and not threads:
                     key = ("ended", (), None)
+                elif part.ending in (Ending.REBOOTED, Ending.SUPERVISOR_LOST):
+                    key = ("unknown" if part.survivors else "ended", (), part.detail)
                 else:
                     key = (state, threads[0].frames if threads else (), _note(member, bool(threads)))
                 groups.setdefault(key, []).append(member)

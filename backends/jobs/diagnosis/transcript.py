@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from clusterconsole.backends.agent.jobs.progress_rank import is_library
-from clusterconsole.backends.jobs.diagnosis.signatures import Signatures
+from clusterconsole.backends.jobs.diagnosis.signatures import Role, Signatures
+from clusterconsole.backends.jobs.diagnosis.wording import TROUBLE
 from clusterconsole.backends.plaintext import plain
 
 MAX_LINE_CHARS = 1500
@@ -18,6 +20,7 @@ _FRAME = re.compile(r'\s*File "(?P<file>.*)", line (?P<line>\d+)(?:, in (?P<func
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?::.*)?$|(?:(?:\w+\.)+\w+|error): ")
 _BARE_EXCEPTION = re.compile(r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception): ")
 _GROUP_MARGIN = re.compile(r" {2,}(?:[|+] |\+-[-+]*)")
+_TOP_LEVEL = ("<module>", "_run_module_as_main", None)
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _ASIDE = re.compile(r"Exception ignored|Exception in thread|--- Logging error|Error in atexit|Call stack:")
 _LOG_LINE = re.compile(r"\[?[EWIF](\d{3,4})? |\[?\d{4}-\d\d-\d\d|terminate called|Fatal Python error|.*NCCL WARN")
@@ -26,11 +29,6 @@ _NOISE = re.compile(
 )
 _BAR = re.compile(r"\d+%\||\d(it/s|s/it)\b")
 _STEP = re.compile(r"\b(\w+_)?(step|iter|iteration|epoch|batch|update|loss)\b\W{0,12}(\d|nan)", re.IGNORECASE)
-_TROUBLE = re.compile(
-    r"error|exception|fail|fatal|abort|crash|exit|stopp|terminat|shut|saving|saved|warn|signal|kill|clean|what\(\)"
-    r"|time[d ]*out|thread|\[[EW]\d* |^[EW]\d{4} ",
-    re.IGNORECASE,
-)
 
 
 @dataclass(slots=True)
@@ -54,6 +52,10 @@ class Chain:
     ordinary_after: int = 0
     # Whether one line of progress follows it. Two streams can be that far out of order.
     overtaken: bool = False
+    # The watchdog had already given up on a collective, whose result is then rubbish.
+    after_timeout: bool = False
+    # It unwound no further than a library's function, as in a finaliser or a worker process.
+    in_library: bool = False
 
 
 @dataclass(slots=True)
@@ -61,6 +63,7 @@ class Loose:
     text: str
     ordinary_after: int = 0
     overtaken: bool = False
+    after_timeout: bool = False
 
 
 @dataclass(slots=True)
@@ -75,7 +78,7 @@ def split_streams(text: str, shared: bool) -> dict[int | None, list[tuple[str, b
     streams: dict[int | None, list[tuple[str, bool]]] = {}
     merged = []
     current: int | None = None
-    for line in plain(text.replace("\r\n", "\n").replace("\r", "\n")).split("\n"):
+    for line in _lines(text):
         before, *marked = _RANK_MARK.split(line)
         pieces = [("", "", before)] if not marked or _BAR.search(before) or _STEP.search(before) else []
         found = list(zip(marked[::3], marked[1::3], marked[2::3], strict=True))
@@ -86,6 +89,13 @@ def split_streams(text: str, shared: bool) -> dict[int | None, list[tuple[str, b
             merged.append(entry)
             streams.setdefault(current, []).append(entry)
     return streams if shared or len(streams.keys() - {None}) > 1 else {None: merged}
+
+
+def _lines(text: str) -> Iterator[str]:
+    for line in plain(text.replace("\r\n", "\n").replace("\r", "\n")).split("\n"):
+        # A structured log holds a whole traceback in one string.
+        escaped = f"{_HEADER}:\\n" in line
+        yield from line.replace('\\"', '"').split("\\n") if escaped else (line,)
 
 
 def parse(lines: list[tuple[str, bool]], signatures: Signatures) -> Transcript:
@@ -100,7 +110,7 @@ def _recent_start(lines: list[tuple[str, bool]]) -> int:
     steps = 0
     for index in range(len(lines) - 1, -1, -1):
         line = lines[index][0]
-        steps += not line.startswith(("  ", "│", "wandb")) and bool(_STEP.search(line)) and not _TROUBLE.search(line)
+        steps += not line.startswith(("  ", "│", "wandb")) and bool(_STEP.search(line)) and not TROUBLE.search(line)
         if steps > 8:
             return index
     return 0
@@ -114,7 +124,7 @@ class _Parser:
         self._unwinding: Raised | None = None
         self._speaking: Raised | None = None
         self._prefix: re.Pattern[str] | None = None
-        self._continues = self._aside = False
+        self._continues = self._aside = self._timed_out = False
         self._last_bar: str | None = None
         self._ordinary = 0
 
@@ -150,8 +160,14 @@ class _Parser:
         for chain in transcript.chains:
             chain.raised = [raised for raised in chain.raised if raised.message]
         transcript.chains = [chain for chain in transcript.chains if chain.raised]
+        fatal: Chain | None = None
         for chain in transcript.chains:
             chain.ordinary_after += self._ordinary
+            # Python shuts down after an uncaught exception, and what fails then is not why.
+            if fatal and chain.in_library and not chain.marked and fatal.ordinary_after - chain.ordinary_after <= 1:
+                chain.aside = True
+            elif chain.uncaught and not (chain.overtaken or chain.aside or chain.in_library):
+                fatal = chain
         for loose in transcript.loose:
             loose.ordinary_after += self._ordinary
         return transcript
@@ -160,7 +176,7 @@ class _Parser:
         chains = self._transcript.chains
         self._unwinding, self._speaking = Raised(), None
         if not (self._continues and chains):
-            chains.append(Chain([], aside=self._aside))
+            chains.append(Chain([], aside=self._aside, after_timeout=self._timed_out))
         chains[-1].raised.append(self._unwinding)
         chains[-1].marked |= marked
         chains[-1].uncaught |= uncaught or marked
@@ -172,13 +188,10 @@ class _Parser:
         if not self._unwinding:
             self._begin(False)
         assert self._unwinding
-        if self._unwinding.place is None and frame["function"] in (
-            "<module>",
-            "_run_module_as_main",
-            "_bootstrap",
-            None,
-        ):
-            self._transcript.chains[-1].uncaught = True
+        if self._unwinding.place is None:
+            chain = self._transcript.chains[-1]
+            chain.uncaught |= frame["function"] in (*_TOP_LEVEL, "_bootstrap")
+            chain.in_library = is_library(frame["file"]) and frame["function"] not in _TOP_LEVEL
         if not is_library(frame["file"]) or self._unwinding.place is None:
             function = f" in {frame['function']}" if frame["function"] else ""
             self._unwinding.place = f"{frame['file']}:{frame['line']}{function}"
@@ -191,17 +204,19 @@ class _Parser:
 
     def _other(self, line: str) -> None:
         if _NOISE.match(line):
-            self._speaking = None
+            # The last words of a program may run to several paragraphs, such as a compiler's output.
+            if line or not (self._speaking and self._transcript.chains[-1].uncaught):
+                self._speaking = None
             return
         if self._signatures.is_harmless(line):
             return
         self._remember(line)
         self._aside = bool(_ASIDE.search(line))
-        known = self._signatures.match(line) is not None
+        known = self._signatures.match(line, loose=True)
         if not known and self._is_progress(line):
             self._progressed()
             return
-        ordinary = not known and not line[0].isspace() and not _TROUBLE.search(line) and not _BAR.search(line)
+        ordinary = not known and not line[0].isspace() and not TROUBLE.search(line) and not _BAR.search(line)
         if self._speaking and not _LOG_LINE.match(line) and len(self._speaking.message) < MAX_MESSAGE_LINES:
             self._speaking.message.append(line)
             # A message may run over a few lines, but not for ever.
@@ -209,10 +224,11 @@ class _Parser:
         else:
             self._speaking = None
             self._ordinary += ordinary
-            self._transcript.loose.append(Loose(line.strip(), -self._ordinary))
+            self._transcript.loose.append(Loose(line.strip(), -self._ordinary, after_timeout=self._timed_out))
+            self._timed_out |= known is not None and known.role is Role.TIMEOUT
 
     def _is_progress(self, line: str) -> bool:
-        if _TROUBLE.search(line):
+        if TROUBLE.search(line):
             return False
         if not _BAR.search(line):
             return bool(_STEP.search(line))
@@ -233,6 +249,7 @@ class _Parser:
         for loose in transcript.loose:
             loose.overtaken = True
         self._speaking = self._prefix = None
+        self._timed_out = False
 
     def _remember(self, line: str) -> None:
         self._transcript.last_lines[:] = [*self._transcript.last_lines[-2:], line.strip()]
