@@ -42,6 +42,8 @@ class Printer:
             self._progress(source, chunk.data)
         elif chunk.kind is ChunkKind.OUTPUT:
             self._unfinished.pop(source, None)
+            if timer := self._timers.pop(source, None):
+                timer.cancel()
             self.lines(1, source.encode() + b": ", chunk.data)
         elif not chunk.routine:
             self.message(f"{source} -- {one_line(chunk.data.decode(errors='replace'))}")

@@ -133,6 +133,9 @@ async def _serve(order: background.Order) -> None:
                 background.log("\n".join(event.lines()))
             elif isinstance(event, Notice):
                 background.log(event.text)
+            elif isinstance(event, LogChunk):
+                # Only our own notes come, and a controller that cannot log in has no other way to say so.
+                background.log(f"{event.node}: {event.data.decode(errors='replace').strip()}")
         for problem in await controller.reported():
             background.log(problem)
 

@@ -77,7 +77,9 @@ class _NodeFiles:
                 await asyncio.sleep(RETRY_S)
                 continue
             first = False
-            chunks = self._report(answer.errors or (() if answer.files else (f"no file matches {self._pattern}",)))
+            where = "" if self._pattern.startswith(("/", "~")) else " in the login directory"
+            missing = () if answer.files else (f"no file matches {self._pattern}{where}",)
+            chunks = self._report(answer.errors or missing)
             chunks += self._take(answer.files, data)
             done = not self._wait and not any(piece.more for piece in answer.files)
             await merger.put(self._node, chunks + self._forget(set(self._lines) if done else set()), more=False)

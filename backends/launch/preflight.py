@@ -25,7 +25,7 @@ from clusterconsole.backends.launch.preview import (
     on_nodes,
     warning,
 )
-from clusterconsole.backends.launch.readiness import node_findings, peer_findings
+from clusterconsole.backends.launch.readiness import nested_launcher_findings, node_findings, peer_findings
 from clusterconsole.backends.launch.spec import LaunchSpec, Mode
 from clusterconsole.backends.transport.pool import SessionPool
 
@@ -72,7 +72,7 @@ async def prepare_launch(
     for node in nodes:
         fabric = fabric_findings(node.visit.environment, node.visit.inspection.interfaces, node.facts, has_peers)
         findings += [*node.findings, *(on_nodes(found, [node.name]) for found in (*node_findings(spec, node), *fabric))]
-    findings += peer_findings(spec, nodes)
+    findings += [*peer_findings(spec, nodes), *nested_launcher_findings(spec, nodes)]
     if master and spec.command and all(node.allotment.slots for node in nodes):
         plan = Planner(spec, job_id, attempt, master.address, master.port).plan(nodes, choice.spares)
         findings += list(_passes(findings))

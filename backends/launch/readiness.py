@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from clusterconsole.backends.launch.candidate import Candidate, Visit
@@ -15,6 +16,7 @@ from clusterconsole.backends.launch.spec import LaunchSpec, Mode
 
 _YES = ("yes", "true", "on", "1", "y", "t")
 _FIRST_ORDINARY_UID = 1000
+_LAUNCHERS = ("torchrun", "deepspeed", "accelerate", "torch.distributed.run", "torch.distributed.launch")
 _COPY = "`clusterconsole copy` puts files on every node."
 
 
@@ -69,6 +71,15 @@ def peer_findings(spec: LaunchSpec, nodes: Sequence[Candidate]) -> Iterator[Find
         without = [node.name for node in nodes if not node.allotment.vendor.name]
         if without:
             yield on_nodes(warning("slots", "no GPU was found here, while other nodes of the job have some"), without)
+
+
+def nested_launcher_findings(spec: LaunchSpec, nodes: Sequence[Candidate]) -> Iterator[Finding]:
+    """Each copy of another launcher would start ranks of its own on every GPU."""
+    program, *arguments = spec.command or ("",)
+    name = arguments[1] if arguments[:1] == ["-m"] and len(arguments) > 1 else os.path.basename(program)
+    if name in _LAUNCHERS and any(process_count(spec, node) > 1 for node in nodes):
+        advice = f"Leave {name} out and name your script, or add --mode node to run it once on each node."
+        yield failure("launcher", f"{name} starts ranks of its own, and would be started once for each slot", advice)
 
 
 def logind_findings(logind: Logind, in_session: bool) -> Iterator[Finding]:

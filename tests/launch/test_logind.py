@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from clusterconsole.backends.agent.preflight import logind
 from clusterconsole.backends.launch.inspection import Logind
 from clusterconsole.backends.launch.readiness import logind_findings
 from tests.launch.rig import local_nodes, messages
@@ -23,6 +26,12 @@ from tests.launch.rig import local_nodes, messages
 def test_what_logging_out_would_do(settings, changes, cause):
     found = list(logind_findings(Logind(settings, **{"user": "me", "uid": 1000, **changes}), in_session=True))
     assert [finding.message.rpartition("(")[2].rstrip(")") for finding in found] == ([cause] if cause else [])
+
+
+def test_lists_of_users_grow_until_they_are_cleared():
+    text = "#KillExcludeUsers=root\nKillExcludeUsers=a\nKillExcludeUsers=b c\nKillOnlyUsers=d\nKillOnlyUsers=\n"
+    system = SimpleNamespace(listdir=lambda _: [], read=lambda _: text)
+    assert logind.settings(system)["settings"] == {"KillExcludeUsers": "a b c", "KillOnlyUsers": ""}
 
 
 async def test_the_settings_are_read_as_logind_reads_them(tmp_path):

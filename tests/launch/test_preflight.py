@@ -105,6 +105,14 @@ async def test_a_program_must_be_one_that_the_kernel_can_start(tmp_path):
         assert (await nodes.preview("env")).plan.nodes[0].ranks[0].argv == ("env",)
 
 
+async def test_another_launcher_is_not_started_once_for_each_slot(tmp_path):
+    torchrun = str(program(tmp_path / "torchrun", "#!/bin/sh\n"))
+    async with local_nodes(tmp_path) as nodes:
+        for command in ([torchrun, "train.py"], [sys.executable, "-m", "torch.distributed.run", "train.py"]):
+            assert "once for each slot" in messages((await nodes.preview(*command, slots=2)).failures)["launcher"]
+        assert (await nodes.preview(torchrun, "train.py", slots=2, mode=Mode.NODE)).ready
+
+
 async def test_a_stale_copy_of_the_script_and_a_missing_ninja_are_warnings(tmp_path):
     python = program(tmp_path / "bin/python", f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
     (tmp_path / "deepspeed.py").touch()

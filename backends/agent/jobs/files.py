@@ -5,7 +5,7 @@ import glob
 import os
 import stat
 import time
-from typing import Any
+from typing import Any, Iterator
 
 from ..environ import to_bytes, to_text
 from ..request import Reply, Request, operation
@@ -30,7 +30,8 @@ def read(
         pieces: "list[bytes]" = []
         errors: "list[str]" = []
         literal = to_bytes(pattern)
-        for path in [literal] if os.path.exists(literal) else sorted(glob.glob(literal))[:MAX_FILES]:
+        paths = [literal] if os.path.exists(literal) else sorted(glob.glob(literal))[:MAX_FILES]
+        for path in [*_rotated(literal, paths, offsets), *paths]:
             try:
                 found = _read_file(path, offsets, max(0, size - sum(map(len, pieces))), recent_bytes)
             except OSError as error:
@@ -43,6 +44,24 @@ def read(
             return Reply({"files": files, "errors": errors}, b"".join(pieces))
 
 
+def _rotated(pattern: bytes, paths: "list[bytes]", offsets: "dict[str, int]") -> "list[bytes]":
+    """The files that were renamed out of the pattern, as `a.log` to `a.log.1`, before we had read their ends."""
+    if offsets.keys() <= {_identity(about) for _, about in _stats(paths)}:
+        return []
+    renamed = _stats(glob.glob(pattern + b"?*"))
+    return [path for path, about in renamed if offsets.get(_identity(about), about.st_size) < about.st_size]
+
+
+def _stats(paths: "list[bytes]") -> "Iterator[tuple[bytes, os.stat_result]]":
+    for path in paths:
+        with contextlib.suppress(OSError):
+            yield path, os.stat(path)
+
+
+def _identity(about: os.stat_result) -> str:
+    return f"{about.st_dev}:{about.st_ino}"
+
+
 def _read_file(
     path: bytes, offsets: "dict[str, int]", size: int, recent_bytes: "int | None"
 ) -> "tuple[dict[str, Any], bytes] | None":
@@ -52,7 +71,7 @@ def _read_file(
             return None
         with open(path, "rb") as file:
             about = os.fstat(file.fileno())
-            identity = f"{about.st_dev}:{about.st_ino}"
+            identity = _identity(about)
             offset = offsets.get(identity, max(0, about.st_size - recent_bytes) if recent_bytes else 0)
             offset = offset if offset <= about.st_size else 0
             file.seek(offset)

@@ -25,8 +25,12 @@ def settings(system: System) -> "dict[str, Any] | None":
         for name in system.listdir(f"{folder}/logind.conf.d") or ()
         if name.endswith(".conf")
     }
+    given: "dict[str, str]" = {}
     for text in (main, *(system.read(drop_ins[name]) or "" for name in sorted(drop_ins))):
-        values.update({name: value.strip() for comment, name, value in _SETTING.findall(text) if not comment})
+        for name, value in ((name, value.strip()) for comment, name, value in _SETTING.findall(text) if not comment):
+            # A list of users grows with each line, until an empty one clears it.
+            given[name] = f"{given.get(name, '')} {value}".strip() if value and name.endswith("Users") else value
+    values.update(given)
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
