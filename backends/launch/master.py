@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import ipaddress
 import os
 from collections.abc import Mapping, Sequence
@@ -52,8 +53,11 @@ async def prove_master(spec: LaunchSpec, nodes: Sequence[Candidate], pool: Sessi
     try:
         session = await pool.session(nodes[0].name)
         try:
-            or_another = afresh or not spec.master_port
-            port = await session.call("preflight.master.offer", nonce=nonce, port=wanted_port, or_another=or_another)
+            offer = functools.partial(session.call, "preflight.master.offer", nonce=nonce)
+            # A port that the user gave may be the only open one, so it does not give way to another console's preview.
+            port = await offer(port=wanted_port, or_another=not spec.master_port)
+            if port is None and afresh:
+                port = await offer(port=None, or_another=True)
             if port is None:
                 advice = "Give another --master-port, or leave it out to get a free one."
                 taken = failure(PORT, f"port {wanted_port} is in use, or not open to you", advice, ignorable=False)

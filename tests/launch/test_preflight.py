@@ -113,6 +113,14 @@ async def test_another_launcher_is_not_started_once_for_each_slot(tmp_path):
         assert (await nodes.preview(torchrun, "train.py", slots=2, mode=Mode.NODE)).ready
 
 
+async def test_a_venv_script_that_ends_on_a_false_test_still_counts_when_ignored(tmp_path):
+    script = str(program(tmp_path / "activate", 'export A=1\n[ -n "$NOT_SET" ] && export B=1\n'))
+    async with local_nodes(tmp_path) as nodes:
+        assert "ended with code 1" in messages((await nodes.preview(venv_script=script)).failures)["venv_script"]
+        ignored = await nodes.preview(venv_script=script, ignore=("venv_script",))
+    assert ignored.ready and ignored.plan.nodes[0].env["A"] == "1"
+
+
 async def test_a_stale_copy_of_the_script_and_a_missing_ninja_are_warnings(tmp_path):
     python = program(tmp_path / "bin/python", f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
     (tmp_path / "deepspeed.py").touch()
@@ -298,8 +306,10 @@ async def test_two_launches_at_one_moment_get_different_ports(tmp_path, monkeypa
     (tmp_path / "other").mkdir()
     async with local_nodes(tmp_path) as one, local_nodes(tmp_path / "other") as other:
         previews = [await nodes.preview(deepspeed=True) for nodes in (one, other, one)]
-    ports = [preview.plan.master_port for preview in previews]
-    assert ports[0] == ports[2] != ports[1]
+        ports = [preview.plan.master_port for preview in previews]
+        # A controller restarts a job on its given port while the console that launched it is still open.
+        restarted = await other.preview(master_port=ports[0], attempt=1)
+    assert ports[0] == ports[2] == restarted.plan.master_port != ports[1]
 
 
 async def test_cores_are_shared_out_or_refused(tmp_path):

@@ -19,7 +19,7 @@ ACTIVATION_LIMIT_S = 60.0
 _DUMP = "print(open('/proc/self/environ', 'rb').read().hex())"
 # A sourced script sees our arguments unless they are cleared, and conda's would take them for its own.
 _ACTIVATE = """_cc_script=$2 _cc_python=$3 _cc_dump=$4; cd -- "$1" 2>/dev/null; set --
-. "$_cc_script" >&2 || exit; exec "$_cc_python" -I -S -c "$_cc_dump"
+. "$_cc_script" >&2; _cc_code=$?; "$_cc_python" -I -S -c "$_cc_dump" && exit $_cc_code
 """
 _SHELL_NAMES = ("_", "SHLVL", "PWD", "OLDPWD")
 _KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
@@ -53,12 +53,15 @@ def _activate(request: Request, cwd: str, script: str) -> "dict[str, Any]":
     ran = request.shared(Programs).run(argv, ACTIVATION_LIMIT_S, given)
     if ran.exit_code is None:
         return {"error": f"did not finish within {ACTIVATION_LIMIT_S:g} s"}
-    if ran.exit_code or not re.fullmatch(r"[0-9a-f]+\n", ran.stdout):
-        said = ran.stderr.strip().rpartition("\n")[2]
-        return {"error": f"ended with code {ran.exit_code}" + (f": {said}" if said else "")}
+    said = ran.stderr.strip().rpartition("\n")[2]
+    error = f"ended with code {ran.exit_code}" + (f": {said}" if said else "")
+    if not re.fullmatch(r"[0-9a-f]+\n", ran.stdout):
+        return {"error": error}
     after = parse_environment(bytes.fromhex(ran.stdout.strip()))
     python = _first_python(after)
     return {
+        # The code may be only that of a last `test && command`, so what the script did counts if the user ignores it.
+        "error": error if ran.exit_code else None,
         "changed": {
             name: value for name, value in after.items() if name not in _SHELL_NAMES and environ.get(name) != value
         },
