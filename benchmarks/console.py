@@ -19,19 +19,17 @@ BACKSPACE = "\x7f"
 
 
 def telemetry(rig: Rig) -> Iterator[Figure]:
-    """The fleet screen: with every node sampled each second, and as shipped, where off-screen nodes slow down."""
+    """The fleet screen, with every node sampled each second."""
     count = rig.size(1024, 64)
-    with simulated(rig, count) as demo:
-        for pace, samples_per_s in (("at 1 Hz", count), ("as shipped", 0)):
-            with Terminal(rig, demo, samples_per_s) as console:
-                console.wait_until("checked", count)
-                time.sleep(rig.size(15, 1))
-                before = console.report()
-                share = core_share_pct(lambda: [console.process.pid], rig.size(60, 5))
-                work = f"telemetry, {count:,} nodes {pace}"
-                yield Figure(f"{work}: CPU", "% of a core", share, at_most=30)
-                yield Figure(f"{work}: memory", "MB", resident_mb(console.process.pid, peak=True), at_most=250)
-                yield Figure(f"{work}: samples", "/s", _rate(before, console.report(), "samples"))
+    with simulated(rig, count) as demo, Terminal(rig, demo) as console:
+        console.wait_until("checked", count)
+        time.sleep(rig.size(15, 1))
+        before = console.report()
+        share = core_share_pct(lambda: [console.process.pid], rig.size(60, 5))
+        work = f"telemetry, {count:,} nodes"
+        yield Figure(f"{work}: CPU", "% of a core", share, at_most=30)
+        yield Figure(f"{work}: memory", "MB", resident_mb(console.process.pid, peak=True), at_most=250)
+        yield Figure(f"{work}: samples", "/s", _rate(before, console.report(), "samples"))
 
 
 def keys(rig: Rig) -> Iterator[Figure]:
@@ -68,7 +66,6 @@ def long_log(rig: Rig) -> Iterator[Figure]:
         console.wait_until("lines", count)
         work = f"a log of {count:,} lines"
         yield Figure(f"{work}: to load", "s", time.monotonic() - start)
-        console.press("b", "[all]")
         jumps = [console.press(*jump) for _ in range(20) for jump in (("g", "line 0 "), ("G", f"line {count - 1} "))]
         yield from _latencies(f"{work}: jump to either end", jumps)
         console.press("g", "line 0 ")

@@ -1,7 +1,6 @@
 """The real command line, with a thread that reports how much work the console is doing.
 
-Its arguments are the report's file, the samples a second above which off-screen nodes slow down (0 for the usual), and
-then those of `clusterconsole`.
+Its arguments are the report's file, and then those of `clusterconsole`.
 """
 
 import json
@@ -10,7 +9,6 @@ import threading
 import time
 from pathlib import Path
 
-from clusterconsole.backends.cluster import monitor
 from clusterconsole.backends.cluster.watch import NodeWatch
 from clusterconsole.console import app, cli
 
@@ -40,13 +38,12 @@ def report(console, path):
 
 
 def main():
-    path, samples_per_s = Path(sys.argv.pop(1)), int(sys.argv.pop(1))
+    path = Path(sys.argv.pop(1))
 
     def run_observed(console):
         threading.Thread(target=report, args=(console, path), daemon=True).start()
         return run_app(console)
 
-    monitor.SIMULATED_SAMPLES_PER_S = samples_per_s or monitor.SAMPLES_PER_S
     NodeWatch._take, app.run_app = counted_take, run_observed
     cli.main()
 

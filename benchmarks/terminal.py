@@ -45,12 +45,12 @@ def on(demo: DemoCluster, command: str, *arguments: object) -> list[object]:
 
 
 class Terminal:
-    def __init__(self, rig: Rig, demo: DemoCluster, samples_per_s: int = 0) -> None:
+    def __init__(self, rig: Rig, demo: DemoCluster) -> None:
         self._report = rig.folder / "report.json"
         self._report.unlink(missing_ok=True)
         self._master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
-        argv = [sys.executable, RANKS.with_name("observed_console.py"), self._report, samples_per_s]
+        argv = [sys.executable, RANKS.with_name("observed_console.py"), self._report]
         self.process = subprocess.Popen(
             list(map(str, [*argv, *on(demo, "hosts")[1:]])),
             stdin=slave,

@@ -33,6 +33,7 @@ class Request:
         self.blob = blob
         # Set when the console stops waiting or disconnects. An operation that lasts must watch it.
         self.cancelled = threading.Event()
+        self.thread: "threading.Thread | None" = None
         self._id = request_id
 
     def emit(self, event: Any, blob: bytes = b"") -> None:

@@ -35,7 +35,7 @@ class Agent:
         self._write = write
         self._write_lock = threading.Lock()
         self._reader = FrameReader()
-        self._running: "dict[int, tuple[Request, threading.Thread]]" = {}
+        self._running: "dict[int, Request]" = {}
         self._shared: "dict[object, Any]" = {}
         self._shared_lock = threading.RLock()
         self._resources: "queue.Queue[bytes]" = queue.Queue()
@@ -51,14 +51,18 @@ class Agent:
         for message, blob in self._reader.feed(data):
             if "op" in message:
                 request = Request(self, message["id"], blob)
-                thread = threading.Thread(target=self._answer, args=(request, message), daemon=True)
-                self._running[message["id"]] = request, thread
-                thread.start()
+                self._running[message["id"]] = request
+                request.thread = self.start(request, message)
             elif "resource" in message:
                 self._resources.put(blob)
             elif "cancel" in message:
                 with contextlib.suppress(KeyError):
-                    self._running[message["cancel"]][0].cancelled.set()
+                    self._running[message["cancel"]].cancelled.set()
+
+    def start(self, request: Request, message: "dict[str, Any]") -> "threading.Thread | None":
+        thread = threading.Thread(target=self.answer, args=(request, message), daemon=True)
+        thread.start()
+        return thread
 
     def shared(self, make: "Callable[[Agent], T]") -> T:
         with self._shared_lock:
@@ -81,16 +85,17 @@ class Agent:
 
     def close(self) -> None:
         running = list(self._running.values())
-        for request, _ in running:
+        for request in running:
             request.cancelled.set()
         deadline = time.monotonic() + CLOSING_LIMIT_S
-        for _, thread in running:
-            thread.join(max(0, deadline - time.monotonic()))
+        for request in running:
+            if request.thread:
+                request.thread.join(max(0, deadline - time.monotonic()))
         for value in reversed(list(self._shared.values())):
             if hasattr(value, "close"):
                 value.close()
 
-    def _answer(self, request: Request, message: "dict[str, Any]") -> None:
+    def answer(self, request: Request, message: "dict[str, Any]") -> None:
         try:
             result = _find_operation(message["op"])(request, **message["arguments"])
             reply = result if isinstance(result, Reply) else Reply(result, b"")

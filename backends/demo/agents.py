@@ -16,6 +16,7 @@ from clusterconsole.backends.agent.serve import Agent
 from clusterconsole.backends.agent.system import System
 from clusterconsole.backends.agent.wire import MARKER, WireError
 from clusterconsole.backends.demo.bench import SimulatedBench
+from clusterconsole.backends.demo.crowd import CrowdAgent
 from clusterconsole.backends.demo.hardware import Hardware
 from clusterconsole.backends.demo.layout import DemoNode
 from clusterconsole.backends.demo.system import SimulatedSystem
@@ -26,8 +27,9 @@ Send = Callable[[bytes], object]
 class SharedAgent:
     """An agent in this process. `send` and `hang_up` may be called in any thread."""
 
-    def __init__(self, hardware: Hardware, send: Send, hang_up: Callable[[], object]) -> None:
-        self.agent = Agent(send, _node_environment(hardware))
+    def __init__(self, hardware: Hardware, send: Send, hang_up: Callable[[], object], *, crowd: bool = False) -> None:
+        environ = _node_environment(hardware)
+        self.agent = CrowdAgent(send, environ, hardware) if crowd else Agent(send, environ)
         system: System = SimulatedSystem(self.agent, hardware)
         bench: Bench = SimulatedBench(self.agent, hardware)
         self.agent.provide(System, system)

@@ -16,6 +16,7 @@ from clusterconsole.backends.demo.layout import GPUS_PER_NODE, DemoNode
 GIB = 1024**3
 GPU_NAME = "Simulated H100 80GB"
 GPU_MEMORY_BYTES = 80 * GIB
+MEMORY_BYTES = 2048 * GIB
 PORT_GBPS = 400
 GPU_ADDRESSES = tuple(f"0000:{bus:02x}:00.0" for bus in (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB))
 ADAPTER_ADDRESSES = tuple(f"0000:{bus:02x}:00.0" for bus in (0x19, 0x29, 0x3B, 0x5C, 0x9B, 0xAA, 0xBB, 0xDA))
@@ -62,13 +63,23 @@ class Hardware:
             working = pid >= _SIMULATED_PID or (pid and now - files[f"load.{index}"] < _WORKING_WITHIN_S)
             activity = self.activity[index] = wave + random.uniform(-0.05, 0.05) if working else 0.0
             self._warmth[index] += (activity - self._warmth[index]) * settling
-            if not self.has(Fault.IB_DOWN, index):
-                # The port's counters are in words of 32 bits.
-                self.words_moved[index] += int(activity * 0.7 * PORT_GBPS * 1e9 / 32 * elapsed_s)
-        self.busy_ticks += elapsed_s * (1 + 4 * sum(self.activity))
+            # The port's counters are in words of 32 bits.
+            self.words_moved[index] += int(self.port_bytes_per_s(index) / 4 * elapsed_s)
+        self.busy_ticks += elapsed_s * self.cpu_pct
+
+    @property
+    def cpu_pct(self) -> float:
+        return 1 + 4 * sum(self.activity)
+
+    @property
+    def memory_used_bytes(self) -> int:
+        return int(MEMORY_BYTES * (0.02 + 0.04 * sum(map(bool, self.activity))))
+
+    def port_bytes_per_s(self, index: int) -> int:
+        return 0 if self.has(Fault.IB_DOWN, index) else int(self.activity[index] * 0.7 * PORT_GBPS * 1e9 / 8)
 
     def has(self, fault: Fault, device: int = 0) -> bool:
-        return f"{fault.value}.{device}" in self._files
+        return bool(self._files) and f"{fault.value}.{device}" in self._files
 
     @property
     def driver_version(self) -> str:

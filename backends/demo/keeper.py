@@ -24,7 +24,7 @@ import asyncssh
 from clusterconsole.backends.demo.layout import GPUS_PER_NODE, DemoNode, Layout, demo_nodes
 from clusterconsole.backends.demo.server import Credentials, serve
 
-# Threads of one process take turns, and with many more agents than this, logins starve.
+# A server uses one core at most, so a large demo has several.
 NODES_PER_SERVER = 256
 NODES_WITH_OWN_PROCESS = 32
 # The console that shows the simulation comes first. Much more than this, and on a busy machine the nodes starve.

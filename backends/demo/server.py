@@ -6,7 +6,6 @@ import asyncio
 import re
 import socket
 import sys
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,8 +85,6 @@ class _Session(asyncssh.SSHServerSession[Any]):
         self._agent: SharedAgent | SeparateAgent | None = None
         self._bundle_bytes = 0
         self._typed = ""
-        self._writable = threading.Event()
-        self._writable.set()
 
     def connection_made(self, chan: asyncssh.SSHServerChannel[Any]) -> None:
         self._channel = chan
@@ -106,9 +103,10 @@ class _Session(asyncssh.SSHServerSession[Any]):
             self._channel.write(GREETING + self._prompt())
         elif bundle := _AGENT_COMMAND.search(command):
             self._bundle_bytes = int(bundle[1])
-            self._agent = (SeparateAgent if self._own_process else SharedAgent)(
-                self._hardware, self._send, self._hang_up
-            )
+            if self._own_process:
+                self._agent = SeparateAgent(self._hardware, self._send, self._hang_up)
+            else:
+                self._agent = SharedAgent(self._hardware, self._send, self._hang_up, crowd=True)
         else:
             code, output, errors = run_command(self._hardware, command)
             self._channel.write(output.encode())
@@ -138,15 +136,8 @@ class _Session(asyncssh.SSHServerSession[Any]):
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._writable.set()
         if self._agent:
             self._agent.close()
-
-    def pause_writing(self) -> None:
-        self._writable.clear()
-
-    def resume_writing(self) -> None:
-        self._writable.set()
 
     def _prompt(self) -> str:
         return f"demo@{self._hardware.node.name} (simulated) $ "
@@ -161,8 +152,7 @@ class _Session(asyncssh.SSHServerSession[Any]):
             self._channel.write(output + errors + self._prompt())
 
     def _send(self, data: bytes) -> None:
-        """Called in the agent's threads, which wait here while the console is behind."""
-        self._writable.wait()
+        """In any thread. An agent sends only answers and small samples, so nothing piles up without flow control."""
         self._loop.call_soon_threadsafe(self._write, data)
 
     def _write(self, data: bytes) -> None:

@@ -12,12 +12,18 @@ from clusterconsole.backends.agent.probes.programs import Ran
 from clusterconsole.backends.agent.serve import Agent
 from clusterconsole.backends.agent.system import Space, System
 from clusterconsole.backends.demo.faults import Fault
-from clusterconsole.backends.demo.hardware import ADAPTER_ADDRESSES, GIB, GPU_ADDRESSES, PORT_GBPS, Hardware
+from clusterconsole.backends.demo.hardware import (
+    ADAPTER_ADDRESSES,
+    GIB,
+    GPU_ADDRESSES,
+    MEMORY_BYTES,
+    PORT_GBPS,
+    Hardware,
+)
 from clusterconsole.backends.demo.layout import GPUS_PER_NODE
 from clusterconsole.backends.demo.programs import run_program
 
 _FRESH_S = 0.5
-_MEMORY_KIB = 2 * 1024**3
 _CORES_PER_SOCKET = 8
 _ERROR_COUNTERS = ("symbol_error", "link_downed", "link_error_recovery", "port_rcv_errors", "port_xmit_discards")
 # The ranks are real processes, and what is asked about them is read from this machine.
@@ -121,8 +127,8 @@ def _processor(number: int) -> str:
 
 
 def _meminfo(hardware: Hardware) -> str:
-    available_kib = _MEMORY_KIB * (0.98 - 0.04 * sum(map(bool, hardware.activity)))
-    return f"MemTotal: {_MEMORY_KIB} kB\nMemAvailable: {available_kib:.0f} kB\nSwapTotal: 0 kB"
+    available_kib = (MEMORY_BYTES - hardware.memory_used_bytes) // 1024
+    return f"MemTotal: {MEMORY_BYTES // 1024} kB\nMemAvailable: {available_kib} kB\nSwapTotal: 0 kB"
 
 
 def _stat(hardware: Hardware) -> str:

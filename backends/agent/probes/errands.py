@@ -18,7 +18,7 @@ class Errand:
         self._started_at = time.monotonic()
         self._result: Any = None
         self._error: "Exception | None" = None
-        threading.Thread(target=self._run, args=(work,), daemon=True).start()
+        self._work = work
 
     def result(self, deadline_s: float) -> Any:
         """The deadline counts from the start, so an errand that is long stuck costs later callers nothing."""
@@ -28,9 +28,9 @@ class Errand:
             raise self._error
         return self._result
 
-    def _run(self, work: "Callable[[], Any]") -> None:
+    def run(self) -> None:
         try:
-            self._result = work()
+            self._result = self._work()
         except Exception as error:  # The thread's boundary: `result` raises it.
             self._error = error
         self.done.set()
@@ -46,4 +46,5 @@ class Errands:
         with self._lock:
             if key not in self._latest or self._latest[key].done.is_set():
                 self._latest[key] = Errand(work)
+                threading.Thread(target=self._latest[key].run, daemon=True).start()
             return self._latest[key]

@@ -74,7 +74,7 @@ class Sampler:
 
     def _read_gpus(self) -> None:
         gpus = self._gpus.sample(GPU_DEADLINE_S)
-        self._gpu_rows = [_NO_READING] * len(self._gpu_rows) if gpus is None else list(map(_gpu_row, gpus))
+        self._gpu_rows = [_NO_READING] * len(self._gpu_rows) if gpus is None else list(map(gpu_row, gpus))
         self._gpus_read_at = time.monotonic()
 
     def _sample_ports(self) -> "list[Any]":
@@ -113,6 +113,6 @@ class _PortMeter:
         return [self.port.number, active, *rates, None if self._errors is None else self._new_errors]
 
 
-def _gpu_row(gpu: "dict[str, Any]") -> "list[int | None]":
+def gpu_row(gpu: "dict[str, Any]") -> "list[int | None]":
     values = (gpu.get(name) for name in _GPU_FIELDS)
     return [*(None if value is None else round(value) for value in values), int(bool(gpu.get("error")))]
