@@ -119,12 +119,14 @@ class RemoteCommand:
         self._outcome = None, f"{why}; the command may still be running", None
         with contextlib.suppress(asyncio.TimeoutError, NodeDown):
             await within(self._traced.wait(), TRACE_LIMIT_S)
-            if self._trace.ending_script and await within(self._run_ending(), ENDING_LIMIT_S) == 0:
-                self._outcome = None, f"{why}; the command was ended", None
+            script = self._trace.ending_script
+            if script and await within(self._run_ending(script), ENDING_LIMIT_S) == 0:
                 await asyncio.wait([reading], timeout=LAST_OUTPUT_S)
+                if reading.done() or self._trace.finds_orphans:
+                    self._outcome = None, f"{why}; the command was ended", None
 
-    async def _run_ending(self) -> int | None:
-        pipe = await start_script(self._connector, self._target, str(self._trace.ending_script))
+    async def _run_ending(self, script: str) -> int | None:
+        pipe = await start_script(self._connector, self._target, script)
         try:
             pipe.write_eof()
             while await pipe.read():

@@ -5,30 +5,45 @@ from __future__ import annotations
 import re
 
 # It goes before the command, and bash, zsh, fish and tcsh read it alike. It waits for a line on stdin, so that nothing
-# runs if we have given up on the node by then.
+# runs if we have given up on the node by then. Before 5.1, bash gives way to a command only if that has a line of its
+# own, and `pkill -f` would otherwise find the shell. tcsh goes on after an `exit`.
 TRACE = (
     "sh -c '{ read -r b </proc/sys/kernel/random/boot_id; read -r s </proc/$PPID/stat; } 2>/dev/null; "
-    """echo "clusterconsole-trace $b $s" && read -r go' || exit; """
+    """echo "clusterconsole-trace $b $s" && read -r go' || exec false\n"""
 )
 
 _MARK = b"clusterconsole-trace "
-_FIELDS = re.compile(rb"([0-9a-f-]{36}) ([0-9]+) \(.*\)(?: \S+){19} ([0-9]+) ")
+_FIELDS = re.compile(rb"([0-9a-f-]{36}) ([0-9]+) \(.*\) \S+ \S+ ([0-9]+)(?: \S+){16} ([0-9]+) ")
 _MAX_NOISE_BYTES = 64 * 1024
 
 # The shell leads a session (sshd) or a group (Slurm). Its number cannot be given out again while either has a member.
+# Under a ForceCommand it may lead neither, so children count too. They are remembered as ID:START, for when their
+# parents have ended.
 _END = r"""
 [ "$(cat /proc/sys/kernel/random/boot_id)" = "$boot" ] || exit 1
 if stat=$(cat /proc/$pid/stat 2>/dev/null); then
   set -- ${stat##*) }
   [ "${20}" = "$born" ] || exit 1
 fi
-for signal in TERM CONT 0 0 0 0 0 0 0 0 KILL KILL; do
-  ours=$(cat /proc/[0-9]*/stat 2>/dev/null | LC_ALL=C sed -n \
-    -e "s/^\($pid\) .*) [^Z] [^)]*\$/\1/p" \
-    -e "s/^\([0-9]*\) .*) [^Z] [0-9]* $pid [^)]*\$/\1/p" \
-    -e "s/^\([0-9]*\) .*) [^Z] [0-9]* [0-9]* $pid [^)]*\$/\1/p")
+ours=$pid:$born
+for signal in TERM CONT 0 0 0 0 0 0 0 0 KILL KILL KILL; do
+  ours=$(cat /proc/[0-9]*/stat 2>/dev/null | LC_ALL=C awk -v shell="$pid" -v known=" $ours " '
+    { id = $1 }
+    id ~ /^[0-9]+$/ && sub(/^.*\) /, "") && NF >= 20 && $1 != "Z" {
+      parent[id] = $2; session[id] = $4; key[id] = id ":" $20
+      if ($3 == shell || $4 == shell || index(known, " " key[id] " ")) ours[id] = 1
+    }
+    END {
+      do {
+        more = 0
+        for (id in parent)
+          if (!(id in ours) && (parent[id] in ours) && session[id] == session[parent[id]]) more = ours[id] = 1
+      } while (more)
+      for (id in ours) printf "%s ", key[id]
+      exit !NR
+    }') || exit 1
   [ -n "$ours" ] || exit 0
-  kill -$signal $ours 2>/dev/null
+  for process in $ours; do kill -$signal "${process%:*}"; done 2>/dev/null
   sleep 0.2
 done
 exit 1
@@ -41,6 +56,8 @@ class Trace:
     def __init__(self) -> None:
         # Ends the command, and exits with 0 once none of its processes is left.
         self.ending_script: str | None = None
+        # If the shell leads no group, that script cannot find a process whose parent has already ended.
+        self.finds_orphans = False
         self.is_read = False
         self._held = b""
 
@@ -56,7 +73,8 @@ class Trace:
             return noise[:cut]
         self.is_read, self._held = True, b""
         if (fields := _FIELDS.match(line)) and int(fields[2]) > 1:
-            self.ending_script = f"boot={fields[1].decode()} pid={int(fields[2])} born={int(fields[3])}{_END}"
+            self.ending_script = f"boot={fields[1].decode()} pid={int(fields[2])} born={int(fields[4])}{_END}"
+            self.finds_orphans = fields[2] == fields[3]
         return noise + output
 
     def flush(self) -> bytes:

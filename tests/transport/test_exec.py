@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from clusterconsole.backends.cluster.folding import diff_lines, fold_results
 from clusterconsole.backends.transport.command import CommandResult
 from clusterconsole.backends.transport.deadline import within
-from clusterconsole.backends.transport.tracing import Trace
+from clusterconsole.backends.transport.tracing import TRACE, Trace
 from tests.support.lab import free_port
 from tests.support.tools import need_program
 from tests.support.waiting import is_alive, wait_until
@@ -98,6 +98,24 @@ async def test_a_timeout_ends_the_command_and_nothing_else(lab, tmp_path, host, 
         assert is_alive(bystander)
     finally:
         os.kill(bystander, signal.SIGKILL)
+
+
+async def test_a_timeout_under_a_forced_command_ends_the_children_or_says_that_it_may_not_have(make_lab, monkeypatch):
+    lab = make_lab(1, sshd_options={**QUICK_KEX, "ForceCommand": 'sh -c "$SSH_ORIGINAL_COMMAND"; exit $?'})
+    async with cluster_of(lab.hosts, lab.ssh_config) as cluster:
+        (ended,) = (await cluster.shell.run("sleep 100 & echo $!; wait", lab.hosts, timeout_s=0.5)).values()
+        assert (ended.error, is_alive(int(ended.stdout))) == ("timed out after 0.5 s; the command was ended", False)
+        monkeypatch.setattr("clusterconsole.backends.transport.command.LAST_OUTPUT_S", 0.1)
+        (orphan,) = (await cluster.shell.run("sleep 100 & echo $!", lab.hosts, timeout_s=0.5)).values()
+        os.kill(int(orphan.stdout), signal.SIGKILL)
+        assert orphan.error.endswith("the command may still be running")
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "zsh", "fish", "tcsh"])
+def test_nothing_runs_on_a_node_that_was_given_up(shell):
+    for stdin, has_run in (("go\n", True), ("", False)):
+        argv = [need_program(shell), "-c", f"{TRACE}echo it ran"]
+        assert ("it ran" in subprocess.run(argv, input=stdin, capture_output=True, text=True).stdout) == has_run
 
 
 def test_a_reused_process_id_is_left_alone():
