@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.transport.command import CommandResult, OnOutput, RemoteCommand
 from clusterconsole.backends.transport.target import NodeError
 
@@ -100,14 +101,12 @@ class Shell:
         if not destination or "\0" in destination:
             raise InputError("the destination is empty", "Write . for the home folder.")
         archive = sources if isinstance(sources, Archive) else await asyncio.to_thread(Archive, sources)
-        deliveries = {name: Delivery(self._pool.connector, self._pool.targets[name], archive) for name in names}
+        connector, targets = self._pool.connector, self._pool.targets
+        deliveries = {name: Delivery(connector, targets[name], archive, destination) for name in names}
         results: dict[str, NodeError | None] = {}
         sent = dict.fromkeys(names, 0)
         sent_bytes, total_bytes = 0, archive.size_bytes * len(names)
         turns = asyncio.Semaphore(fanout)
-        # On a shared file system, a node that looked late would find the folder made, and copy into it.
-        must_agree = archive.is_one_folder and not destination.endswith("/")
-        undecided, all_decided = set(names), asyncio.Event()
 
         def count(name: str, size: int) -> None:
             nonlocal sent_bytes
@@ -116,34 +115,45 @@ class Shell:
             if on_progress:
                 on_progress(CopyProgress(sent_bytes, total_bytes, results))
 
-        async def copy_to(name: str) -> None:
+        async def attempt(name: str, step: Callable[[], Coroutine[Any, Any, object]]) -> None:
             nonlocal total_bytes
             try:
-                async with contextlib.nullcontext() if must_agree else turns:
-                    try:
-                        await deliveries[name].prepare(destination)
-                    finally:
-                        undecided.discard(name)
-                        if not (must_agree and undecided):
-                            all_decided.set()
-                    await all_decided.wait()
-                    async with turns if must_agree else contextlib.nullcontext():
-                        await deliveries[name].send(lambda size: count(name, size))
-                results[name] = None
-                count(name, 0)
+                await step()
             except NodeError as error:
                 results[name] = error
                 total_bytes -= archive.size_bytes
                 count(name, -sent[name])
-            finally:
                 await deliveries[name].close()
 
-        await _together(map(copy_to, names))
+        async def send(name: str) -> None:
+            async with turns:
+                await deliveries[name].send(lambda size: count(name, size))
+                results[name] = None
+                count(name, archive.size_bytes - sent[name])
+                await deliveries[name].close()
+
+        try:
+            # On a shared file system, a node that looked late would find the folder made, and copy into it.
+            await _together(attempt(name, each.prepare) for name, each in deliveries.items() if each.may_rename)
+            _check_agreement(destination, {name: each.finds_folder for name, each in deliveries.items()})
+            await _together(attempt(name, partial(send, name)) for name in names if name not in results)
+        finally:
+            await _together(delivery.close() for delivery in deliveries.values())
         return {name: results[name] for name in names}
 
     def login_argv(self, name: str) -> list[str]:
         """The program that gives the user a shell on the node."""
         return self._pool.connector.login_argv(self._pool.targets[name])
+
+
+def _check_agreement(destination: str, finds_folder: Mapping[str, bool | None]) -> None:
+    """Otherwise a copy that is repeated for the nodes that missed it would land in two different places."""
+    with_folder, without = ([name for name, found in finds_folder.items() if found is kind] for kind in (True, False))
+    if with_folder and without:
+        raise InputError(
+            f"{destination} is a folder on {fold(with_folder)}, but not on {fold(without)}, so nothing was copied",
+            f"Write `SRC {destination}/` to put SRC inside it, or `SRC/. {destination}` for what the folder SRC holds.",
+        )
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from clusterconsole.backends.errors import ClusterConsoleError, InputError
@@ -18,6 +18,8 @@ END_MARK = "complete"
 
 class _Member(NamedTuple):
     header: bytes
+    # Which of the archive's sources it is part of.
+    source: str = ""
     path: str = ""
     size: int = 0
     modified: int = 0
@@ -25,26 +27,42 @@ class _Member(NamedTuple):
 
 class Archive:
     def __init__(self, sources: Sequence[str]) -> None:
-        """A link that is named is followed. Links inside a folder stay links."""
-        self.names: list[str] = []
-        self.is_one_folder = len(sources) == 1 and os.path.isdir(sources[0])
+        """A link that is named is followed. Links inside a folder stay links. As for cp, `src/.` is what src holds."""
+        # Their paths, by the names that they get in the destination.
+        self.sources: dict[str, str] = {}
+        # If there is one source and it is a folder's contents, that folder's mode.
+        self.contents_mode: int | None = None
         self.files = 0
         # Sockets, pipes and devices.
         self.skipped: list[str] = []
-        # A folder must be writable while it is filled, so it gets such a mode last. Paths start with one of `names`.
+        # A folder must be writable while it is filled, so it gets such a mode last. Paths start with a source's name.
         self.late_modes: list[tuple[str, int]] = []
-        self._members: list[_Member] = []
+        top = tarfile.TarInfo(FILES)
+        top.type, top.mode = tarfile.DIRTYPE, 0o700
+        self._members = [_Member(_header(top))]
         try:
             for source in sources:
-                self._add_source(source)
+                status = os.stat(source)
+                if os.path.basename(source.rstrip("/")) in (".", ".."):
+                    self.contents_mode = stat.S_IMODE(status.st_mode) | 0o700 if len(sources) == 1 else None
+                    for child in sorted(os.listdir(source)):
+                        self._add_source(inner := os.path.join(source, child), child, os.lstat(inner))
+                elif source.strip("/") and (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+                    self._add_source(source, os.path.basename(source.rstrip("/")), status)
+                else:
+                    raise InputError("only files, and folders other than /, can be copied", source=source)
         except OSError as error:
             raise InputError(f"cannot read it: {error.strerror}", source=str(error.filename) or "''") from error
         self._members.append(_Member(_header(tarfile.TarInfo(END_MARK)) + bytes(tarfile.RECORDSIZE)))
         self.size_bytes = sum(len(member.header) + member.size + _padding(member.size) for member in self._members)
+        # The one source that may take the destination's name.
+        self.only_name = next(iter(self.sources)) if len(sources) == 1 and self.contents_mode is None else None
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self, without: Collection[str] = ()) -> Iterator[bytes]:
         chunk = bytearray()
         for member in self._members:
+            if member.source in without:
+                continue
             for piece in _pieces(member):
                 chunk += piece
                 if len(chunk) >= CHUNK_BYTES:
@@ -52,13 +70,10 @@ class Archive:
                     chunk.clear()
         yield bytes(chunk)
 
-    def _add_source(self, source: str) -> None:
-        status, name = os.stat(source), os.path.basename(os.path.abspath(source))
-        if not name or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
-            raise InputError("only files, and folders other than /, can be copied", source=source)
-        if name in self.names:
+    def _add_source(self, source: str, name: str, status: os.stat_result) -> None:
+        if name in self.sources:
             raise InputError(f"two sources are called {name}, and one would replace the other", source=source)
-        self.names.append(name)
+        self.sources[name] = source.rstrip("/")
         waiting = [(source, name, status)]
         while waiting:
             path, name, status = waiting.pop()
@@ -84,7 +99,7 @@ class Archive:
         else:
             self.skipped.append(path)
             return
-        self._members.append(_Member(_header(info), path, info.size, int(status.st_mtime)))
+        self._members.append(_Member(_header(info), name.partition("/")[0], path, info.size, int(status.st_mtime)))
 
 
 def _header(info: tarfile.TarInfo) -> bytes:

@@ -34,8 +34,9 @@ MIB = 1024 * 1024
 def copy_command(nodes: NodeOptions, sources: tuple[str, ...], destination: str, fanout: int, as_json: bool) -> int:
     """Copy files and folders to every node, keeping modes, times and links.
 
-    They go into DEST if it is a folder or ends in /, and otherwise one source takes its name. A relative DEST starts in
-    the node's home. A file gets its name only when it is whole. The nodes need tar, but no Python.
+    They go into DEST if it is a folder or ends in /, and otherwise one source takes its name. SRC/. is what the
+    folder holds. A relative DEST starts in the node's home. A file gets its name only when it is whole. The nodes need
+    tar, but no Python.
     """
     import asyncio
 

@@ -5,6 +5,7 @@ import stat
 
 import pytest
 
+from clusterconsole.backends.errors import InputError
 from tests.support.isolation import small_disk
 from tests.support.waiting import eventually
 from tests.transport.support import cluster_of
@@ -48,6 +49,8 @@ async def test_a_tree_arrives_with_its_modes_times_and_links(lab, tree, transpor
     assert await copy(lab, [tree], f"~/{transport}/new", transport=transport, on_progress=seen.append) == {}
     # Now that it is a folder, the tree goes into it.
     assert await copy(lab, [tree], f"{transport}", transport=transport) == {}
+    # A user other than root must get into the read-only folder again.
+    assert await copy(lab, [tree], f"{transport}", lab.hosts[:1], transport=transport) == {}
     for host in lab.hosts:
         assert sorted(os.listdir(lab.home(host) / transport)) == ["new", "src"]
         assert snapshot(lab.home(host) / transport / "new") == snapshot(tree)
@@ -69,10 +72,35 @@ async def test_nodes_that_share_a_file_system_make_one_copy(lab, tree, tmp_path)
     assert snapshot(tmp_path / "shared/src") == snapshot(tree)
 
 
-async def test_a_tree_can_be_copied_onto_itself(lab, tree):
-    before = snapshot(tree)
+async def test_a_source_that_is_its_own_destination_is_not_replaced_under_a_running_job(lab, tree, tmp_path):
+    before, inode = snapshot(tree), (tree / "run.sh").stat().st_ino
     assert await copy(lab, [tree], tree.parent, fanout=1) == {}
+    assert await copy(lab, [tree / "run.sh"], tree / "run.sh", ["node0001"]) == {}
     assert snapshot(tree) == before
+    (tmp_path / "other").write_text("new")
+    assert await copy(lab, [f"{tree}/.", tmp_path / "other"], tree, ["node0001"]) == {}
+    assert (tree / "other").read_text() == "new"
+    assert (tree / "run.sh").stat().st_ino == inode
+    assert await copy(lab, [tree / "other"], tree / "twin", ["node0001"]) == {}
+    assert (tree / "twin").read_text() == "new"
+
+
+async def test_a_repeated_copy_never_lands_in_two_places(lab, tree):
+    tree.chmod(0o750)
+    assert await copy(lab, [tree], "app", ["node0001"]) == {}
+    with pytest.raises(InputError, match=r"app is a folder on node0001, but not on node\[0002-0003\]"):
+        await copy(lab, [tree], "app")
+    assert not (lab.home("node0002") / "app").exists()
+    assert await copy(lab, [f"{tree}/."], "app") == {}
+    for host in lab.hosts:
+        assert snapshot(lab.home(host) / "app") == snapshot(tree)
+        assert (lab.home(host) / "app").stat().st_mode == tree.stat().st_mode
+
+
+async def test_dots_after_a_link_lead_where_they_do_for_cp(lab, tree, tmp_path):
+    (tmp_path / "hop").symlink_to(tree / "pkg/.deep")
+    assert await copy(lab, [tree / "run.sh"], f"{tmp_path}/hop/../", ["node0001"]) == {}
+    assert (tree / "pkg/run.sh").exists()
 
 
 async def test_a_file_and_a_folder_never_replace_each_other(lab, tree, tmp_path):
