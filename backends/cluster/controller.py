@@ -93,7 +93,8 @@ class Controller:
 
         async def is_unwanted() -> bool:
             now = await jobs.status_of(record, unreachable)
-            return self.stop_wanted or any(part.stop_requested for part in now.parts)
+            is_requested_here = self.stop_wanted or jobs.journal.is_stop_requested(record.id, record.attempt)
+            return is_requested_here or any(part.stop_requested for part in now.parts)
 
         if await is_unwanted():
             raise StartCancelled("the job was stopped")

@@ -85,6 +85,7 @@ class Jobs:
     async def stop(self, job_id: str, force: bool = False) -> JobStatus:
         record = await self.catalog.latest(job_id, ask_spares=True)
         while True:
+            self.journal.request_stop(job_id, record.attempt)
             status = await end_job(self.pool_of(record), record, Ending.STOPPED, force=force)
             # A controller may have started the next attempt before it could see the stop.
             record = await self.catalog.latest(

@@ -72,6 +72,14 @@ class Journal:
         with contextlib.suppress(ClusterConsoleError):
             replace_file(self._job(job_id) / f"outcome.{attempt}.json", content, 0o600)
 
+    def request_stop(self, job_id: str, attempt: int) -> None:
+        """For this machine's controller, which may reach the nodes again after a stop could not."""
+        with contextlib.suppress(OSError):
+            self._stop_path(job_id, attempt).touch(0o600)
+
+    def is_stop_requested(self, job_id: str, attempt: int) -> bool:
+        return os.path.exists(self._stop_path(job_id, attempt))
+
     def forget(self, job_id: str) -> None:
         shutil.rmtree(self._job(job_id), ignore_errors=True)
 
@@ -118,6 +126,9 @@ class Journal:
 
     def _record_path(self, job_id: str, attempt: int) -> Path:
         return self._job(job_id) / f"attempt.{attempt}.json.gz"
+
+    def _stop_path(self, job_id: str, attempt: int) -> Path:
+        return self._job(job_id) / f"stop-requested.{attempt}"
 
     def _lock_path(self, job_id: str) -> Path:
         return self._job(job_id) / "controller.lock"

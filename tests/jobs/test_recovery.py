@@ -3,6 +3,7 @@
 import json
 import signal
 
+from tests.support.lab import free_port
 from tests.support.site import kill, lines_of
 from tests.support.waiting import wait_until
 
@@ -107,6 +108,17 @@ def test_a_stop_from_another_machine_is_not_undone_by_a_restart(make_site):
     assert site.run("stop", job_id, env=site.second_machine()).returncode == 0
     wait_until(lambda: not site.controllers(), "the controller to end")
     assert (site.job()["state"], site.job()["attempts"]) == ("stopped", 1)
+
+
+def test_a_stop_that_reached_no_node_still_prevents_a_restart(make_site):
+    site = make_site(2)
+    script = site.script(f"ready(); wait_for('fault'); {ECC}")
+    job_id = site.detach("--num-nodes", 1, "--max-restarts", 1, script)
+    script.pids(1)
+    assert site.run("stop", "-o", f"Port={free_port()}", job_id).returncode == 1
+    script.tell("fault")
+    wait_until(lambda: not site.controllers(), "the controller to end")
+    assert not script.has_started(attempt=1)
 
 
 def test_relaunch_takes_a_spare_and_reads_secrets_from_the_nodes(make_site, own_home):
