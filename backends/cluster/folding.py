@@ -45,6 +45,8 @@ def fold_results(results: Iterable[CommandResult]) -> list[OutputGroup]:
 
 def diff_lines(majority: OutputGroup, other: OutputGroup) -> list[str]:
     """A unified diff without its header: each line starts with a space, `-`, `+` or `@`."""
+    if majority.text != other.text and majority.text.removesuffix("\n") == other.text.removesuffix("\n"):
+        return ["@@ only the final newline differs @@"]
     before, after = (group.text.removesuffix("\n").split("\n") if group.text else [] for group in (majority, other))
     if max(len(before), len(after)) <= MAX_COMPARED_LINES:
         return list(difflib.unified_diff(before, after, lineterm="", n=CONTEXT_LINES))[2:]

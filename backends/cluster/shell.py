@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -98,8 +99,7 @@ class Shell:
         from clusterconsole.backends.transport.archive import Archive
         from clusterconsole.backends.transport.delivery import Delivery
 
-        if not destination or "\0" in destination:
-            raise InputError("the destination is empty", "Write . for the home folder.")
+        _check_destination(destination)
         archive = sources if isinstance(sources, Archive) else await asyncio.to_thread(Archive, sources)
         connector, targets = self._pool.connector, self._pool.targets
         deliveries = {name: Delivery(connector, targets[name], archive, destination) for name in names}
@@ -144,6 +144,15 @@ class Shell:
     def login_argv(self, name: str) -> list[str]:
         """The program that gives the user a shell on the node."""
         return self._pool.connector.login_argv(self._pool.targets[name])
+
+
+def _check_destination(destination: str) -> None:
+    if not destination or "\0" in destination:
+        raise InputError("the destination is empty", "Write . for the home folder.")
+    # These are scp's forms, which would quietly make a folder of that name.
+    if re.match(r"[^/:]+:|~[^/]", destination):
+        advice = f"Choose nodes with -w. For a file or folder of that very name, write ./{destination}"
+        raise InputError("the destination is a path, without NODE: or ~USER", advice, source=destination)
 
 
 def _check_agreement(destination: str, finds_folder: Mapping[str, bool | None]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -84,9 +85,10 @@ class NodeOptions:
 
 def seconds(text: str) -> float | None:
     """A flag's time limit. As for pdsh, 0 is the same as giving none."""
-    if not 0 <= float(text) <= MAX_SECONDS:
-        raise ValueError(f"{text} is not between 0 and {MAX_SECONDS:,} seconds")
-    return float(text) or None
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= MAX_SECONDS:
+            return float(text) or None
+    raise ValueError(f"{text} is not a number of seconds between 0 and {MAX_SECONDS:,}")
 
 
 _OPTIONS = (

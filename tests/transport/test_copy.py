@@ -155,7 +155,13 @@ def test_the_command_reports_each_node(cli, lab, tree, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(("missing", "x"), "missing: cannot read"), (("src", "./src/", "x"), "two sources"), (("src", ""), "is empty")],
+    [
+        (("missing", "x"), "missing: cannot read"),
+        (("src", "./src/", "x"), "two sources"),
+        (("src", ""), "is empty"),
+        (("src", "gpu01:/opt"), "without NODE:"),
+        (("src", "~ana/x"), "or ~USER"),
+    ],
 )
 def test_bad_input_is_refused_before_anything_is_sent(cli, tree, arguments, message):
     result = cli("copy", "-w", "localhost", *arguments)

@@ -193,6 +193,8 @@ def test_dead_nodes_are_never_the_majority_and_long_output_is_compared_where_it_
     first, second, down = fold_results(results)
     assert down.names == ("a", "b", "c")
     assert [line for line in diff_lines(first, second) if line[0] in "+-"] == ["-8000", "+odd"]
+    unended = fold_results([CommandResult("a", 0, b"x\n"), CommandResult("b", 0, b"x")])
+    assert diff_lines(*unended) == ["@@ only the final newline differs @@"]
 
 
 @given(st.binary(max_size=60), st.binary(max_size=60), st.integers(1, 50))
