@@ -147,6 +147,16 @@ def test_an_uncertain_gpu_fault_blames_its_node_only_when_it_comes_back_there():
     assert verdict_on(fault, echo(), earlier=[first]).blamed_nodes == ()
 
 
+def test_ranks_that_timed_out_at_different_lines_are_shown_so():
+    verdict = verdict_on(Rank(GLOO_TIMEOUT), Rank(GLOO_TIMEOUT.replace("line 40", "line 55")), Rank(GLOO_TIMEOUT))
+    assert (verdict.rank, verdict.cause) == (None, "collective-timeout")
+    assert verdict.evidence[1:] == (
+        "rank 1 waited at /job/train.py:55 in step",
+        "ranks 0,2 waited at /job/train.py:40 in step",
+    )
+    assert "same collectives" in verdict.advice
+
+
 def test_order_is_by_corrected_clocks():
     ranks = Rank(BUG, at=9, said_at=2), Rank(OOM, at=9, said_at=1)
     assert verdict_on(*ranks, offsets={"n0": -3600, "n1": 3600}).rank == 1

@@ -253,6 +253,8 @@ def test_the_place_is_the_deepest_frame_of_the_users_code():
         "ValueError", '  File "/env/site-packages/a.py", line 1, in f\nValueError'
     )
     assert read_rank(output, 1, SIGNATURES).finding.evidence == ("ValueError: no", "at /job/train.py:40 in step")
+    output = from_library("fetch", "ValueError: no") + BECAUSE + traceback("RuntimeError: the loader failed")
+    assert read_rank(output, 1, SIGNATURES).finding.evidence[:2] == ("ValueError: no", "at /job/train.py:40 in step")
 
 
 def test_interleaved_ranks_of_one_process_are_told_apart():

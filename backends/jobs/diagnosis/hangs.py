@@ -148,6 +148,9 @@ def timed_out(scene: Scene) -> Conclusion | None:
             signature = scene.signatures["collective-timeout"]
         subject = "Every rank" if len(waiters) == len(scene.witnesses) else who(waiters)
         summary = f"{subject} {signature.title}, and no rank stands out; cause unknown."
+        if len(places := _places(waiters)) > 1 and not joining:
+            advice = "They waited at different lines. Check that all ranks call the same collectives, in one order."
+            return Conclusion(summary, signature, evidence=(testimony(first)[0], *places[:3]), advice=advice)
         return Conclusion(summary, signature, evidence=testimony(first))
     started = all(member.process for each in suspects for member in each.members)
     hooked = any(member.process for member in first.members)
@@ -167,6 +170,16 @@ def timed_out(scene: Scene) -> Conclusion | None:
         sole_node(members),
         (testimony(first)[0], f"{name_ranks(each.rank for each in members)} {reason}", *_grouped(seen, "was")),
     )
+
+
+def _places(waiters: Sequence[Witness]) -> list[str]:
+    """Where their tracebacks say that they waited, the rarest place first."""
+    by_place: dict[str, list[int]] = {}
+    for witness in waiters:
+        if place := next((line for line in testimony(witness) if line.startswith("at ")), None):
+            by_place.setdefault(place, []).append(witness.rank)
+    ordered = sorted(by_place.items(), key=lambda item: len(item[1]))
+    return [f"{name_ranks(ranks)} waited {place}" for place, ranks in ordered]
 
 
 def _missing(scene: Scene, waiters: Sequence[Witness]) -> tuple[tuple[Witness, ...], str]:

@@ -159,6 +159,10 @@ class _Parser:
         transcript = self._transcript
         for chain in transcript.chains:
             chain.raised = [raised for raised in chain.raised if raised.message]
+            # A library that catches its own error shows the user's code only in the one that it raises next.
+            own = [raised.place for raised in chain.raised if raised.place and not is_library(raised.place)]
+            for raised in chain.raised if own else ():
+                raised.place = raised.place if raised.place in own else own[0]
         transcript.chains = [chain for chain in transcript.chains if chain.raised]
         fatal: Chain | None = None
         for chain in transcript.chains:
