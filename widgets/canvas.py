@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from textual import events
+from textual._styles_cache import StylesCache
 from textual.binding import Binding, BindingType
 from textual.geometry import Region, Size
 from textual.strip import Strip
@@ -52,6 +53,12 @@ class Canvas(Widget):
     def on_mount(self) -> None:
         # Two themes may differ only in colours that no stylesheet gives this widget.
         self.app.theme_changed_signal.subscribe(self, lambda _: self.refresh())
+
+    def on_unmount(self) -> None:
+        # The subscription would keep the widget alive, and with it a closed screen's whole log.
+        self.app.theme_changed_signal.unsubscribe(self)
+        # Textual memoises this by widget, and so would keep every line that the last 1,024 widgets drew.
+        StylesCache.get_inner_outer.cache_clear()
 
     def on_resize(self) -> None:
         self.redraw()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -57,7 +58,9 @@ class ClusterThread:
         cluster, loop = await asyncio.wrap_future(self._opened)
         if self._closing.done():
             raise ClusterConsoleError("the console is closing")
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._perform(work, cluster), loop))
+        # A connection that the work opens would inherit the caller's context, and keep its screen alive for good.
+        running = contextvars.Context().run(asyncio.run_coroutine_threadsafe, self._perform(work, cluster), loop)
+        return await asyncio.wrap_future(running)
 
     async def stream(self, source: Callable[[Cluster], AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
         """The items of `source`, which waits for a slow reader. Use it under `contextlib.aclosing`."""

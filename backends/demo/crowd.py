@@ -29,7 +29,8 @@ class CrowdAgent(Agent):
     def __init__(self, write: Callable[[bytes], object], environ: dict[str, str], hardware: Hardware) -> None:
         super().__init__(write, environ)
         self._hardware = hardware
-        self.provide(Errands, _InlineErrands(self))
+        errands: Errands = _InlineErrands(self)
+        self.provide(Errands, errands)
 
     def start(self, request: Request, message: dict[str, Any]) -> threading.Thread | None:
         if message["op"] == _SAMPLES:

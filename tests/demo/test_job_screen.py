@@ -1,7 +1,9 @@
 """A job's screen, the list of jobs and a followed file, on real ranks."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -198,3 +200,12 @@ async def test_ddp_data_and_stacks_of_real_pytorch_ranks(make_demo):
         await console.sees("COLLECTIVES", "backend gloo")
         await console.press("escape", "S")
         await console.sees("Stacks of ddp", "in train_forever")
+
+
+async def test_leaving_a_job_frees_its_log(make_demo):
+    demo = make_demo(2)
+    async with job_screen(demo, demo.job(*ENDLESS_JOB)) as (console, _):
+        await console.until(lambda: console.app.screen.logs.store.line_count, "a line")
+        store = weakref.ref(console.app.screen.logs.store)
+        await console.press("escape")
+        await console.until(lambda: gc.collect() is not None and store() is None, "the log to be freed")
