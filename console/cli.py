@@ -91,7 +91,16 @@ def cli() -> None:
     """See, check and launch on a GPU cluster. With a hostfile or no command, opens the console."""
 
 
+def _reopen_closed_streams() -> None:
+    """Otherwise the first file or socket that we open would take a closed one's number, and get its output."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+
+
 def main() -> NoReturn:
+    _reopen_closed_streams()
     try:
         code = cli.main(prog_name="clusterconsole", standalone_mode=False)
         sys.stdout.flush()

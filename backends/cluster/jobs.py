@@ -146,11 +146,6 @@ class Jobs:
             return verdict.blamed_nodes
         return ()
 
-    async def relaunch(self, job_id: str, *, exclude_blamed: bool = False) -> JobStatus:
-        if exclude_blamed:
-            await self.exclude_blamed(job_id)
-        return await self.start(await self.relaunch_preview(job_id))
-
     async def follow(
         self,
         job_id: str,
@@ -188,7 +183,8 @@ class Jobs:
         )
         for state in (JobState.RUNNING, JobState.STARTING):
             if state in states:
-                return replace(summary, state=state)
+                failed = tuple(node for node, part in job.parts.items() if part.state is JobState.FAILED)
+                return replace(summary, state=state, failed_nodes=failed)
         kept = self._verdicts.kept(record)
         all_ended = sum(part.state.ended for part in job.parts.values()) == len(record.nodes)
         if any(state.ended for state in states) and (not kept or (all_ended and not kept.complete)):

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from clusterconsole.backends.plaintext import plain
+from clusterconsole.backends.transport.deadline import within
 
 DEADLINE_S = 600.0
 MAX_OUTPUT_BYTES = 16 * 1024
@@ -59,7 +60,7 @@ async def run_hook(command: str, node: str, variables: Mapping[str, str], stdin:
 
 async def _wait(process: asyncio.subprocess.Process) -> int | None:
     try:
-        code = await asyncio.wait_for(process.wait(), DEADLINE_S)
+        code = await within(process.wait(), DEADLINE_S)
         return code if code >= 0 else 128 - code
     except asyncio.TimeoutError:
         return None

@@ -26,3 +26,5 @@ class JobSummary:
     controller: ControllerState | None = None
     # It runs, and has made no progress for a minute.
     stalled: bool = False
+    # Where it has failed already, while it still runs elsewhere.
+    failed_nodes: tuple[str, ...] = ()

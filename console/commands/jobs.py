@@ -67,7 +67,8 @@ def _row(job: JobSummary) -> list[object]:
     until = time.time() if job.state in (JobState.RUNNING, JobState.STARTING) else job.ended_at
     minutes, seconds = divmod(max(0, int((until or 0) - job.created_at)), 60)
     took = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if until else None
-    notes = (job.cause, job.stalled and "no progress", job.controller and f"controller {job.controller}")
+    failed = fold(job.failed_nodes) and f"failed on {fold(job.failed_nodes)}"
+    notes = (job.cause, failed, job.stalled and "no progress", job.controller and f"controller {job.controller}")
     remark = ", ".join(text for text in notes if text)
     return [job.id, job.name, job.state, fold(job.nodes), started, took, job.exit_code, job.attempts, remark]
 

@@ -156,7 +156,8 @@ async def test_a_fault_in_the_code_offers_no_spare_and_a_relaunch_from_elsewhere
         await console.press("enter")
         await console.sees("[rank 1]", 'script.py", line 2')
         (demo.layout.home / "fixed").touch()
-        await console.call(lambda cluster: cluster.jobs.relaunch(job.id))
+        preview = await console.call(lambda cluster: cluster.jobs.relaunch_preview(job.id))
+        await console.call(lambda cluster: cluster.jobs.start(preview))
         await console.sees("RUNNING", "attempt 2")
 
 

@@ -70,7 +70,7 @@ def test_a_failure_during_a_partition_of_the_nodes_ends_the_job_once_it_heals(fi
     status = site.part_folder("node0002", job_id) / "status.json"
     wait_until(lambda: json.loads(status.read_text())["state"] == "failed", "the failure")
     assert is_alive(pids[0])
-    assert site.job(job_id)["state"] == "running"
+    assert (site.job(job_id)["state"], site.job(job_id)["failed_nodes"]) == ("running", ["node0002"])
     firewall.heal()
     site.wait_until_clean()
     assert site.job(job_id)["exit_code"] == 3

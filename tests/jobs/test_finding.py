@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 from tests.support.site import lines_of
 from tests.support.waiting import wait_until
@@ -115,3 +116,8 @@ def test_prune_deletes_only_what_has_ended_and_is_old_enough(make_site):
     assert site.run("prune", "--older-than", "1s").returncode == 0
     assert [job["id"] for job in site.json("jobs")["jobs"]] == [running_id]
     assert not any(site.part_folder(host, ended_id).exists() for host in site.lab.hosts)
+
+
+def test_a_closed_stdout_is_no_error(cli):
+    result = cli("launch", "-w", "localhost", "--", "echo", "unheard", preexec_fn=lambda: os.close(1))
+    assert result.returncode == 0, result.stderr
