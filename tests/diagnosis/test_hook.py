@@ -1,13 +1,16 @@
 """The hook and the progress watcher, on real processes. A few lines stand in for PyTorch, to be quick."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
+from clusterconsole.backends.agent.hook.reporter import FlightRecorder
 from clusterconsole.backends.agent.jobs import logfile
 from clusterconsole.backends.agent.jobs.progress import Progress, stalled_for
 from tests.support.tools import need_python36
@@ -171,3 +174,18 @@ def test_a_rise_in_the_count_of_oom_kills_is_noted_when_a_rank_ends(node, counte
     (node.folder / counter).write_text(f"oom_kill {after}\n")
     node.progress.overhear(logfile.Record(0, 0, logfile.EXIT, b""))
     assert node.progress.reports()[0]["oom_killed"] == (after == 4)
+
+
+@pytest.mark.parametrize(("retired", "in_flight"), [([True, True], False), ([True, False], True), ([], True)])
+def test_a_count_that_gloo_left_behind_is_not_taken_for_a_wait(monkeypatch, retired, in_flight):
+    asked = []
+
+    def dump(with_entries, _):
+        asked.append(with_entries)
+        status = {"0": {"last_enqueued_collective": "6", "last_completed_collective": "5"}}
+        return json.dumps({"pg_status": status, "entries": [{"retired": each} for each in retired]})
+
+    monkeypatch.setitem(sys.modules, "torch._C._distributed_c10d", SimpleNamespace(_dump_fr_trace_json=dump))
+    recorder = FlightRecorder()
+    assert [recorder.in_flight() for _ in range(20)][-1] == in_flight
+    assert asked.count(True) == 1

@@ -27,6 +27,8 @@ MAX_MESSAGE_BYTES = 128 * 1024
 DUMP_SIGNAL = signal.SIGRTMAX - 3
 # DDP times its first ten steps, and after that one in a hundred.
 EARLY_STEPS = 12
+# Reading the flight recorder's entries holds the GIL for tens of milliseconds, so it waits for a pause of this length.
+LOOKS_BEFORE_ENTRIES = 4
 _TIMES = ("forward_compute_time", "backward_compute_time", "backward_comm_time")
 
 
@@ -114,12 +116,47 @@ def _shortened(text: str) -> str:
     return text if len(text) <= MAX_TEXT else text[:MAX_TEXT] + "..."
 
 
+class FlightRecorder:
+    def __init__(self) -> None:
+        self._gloo_counts = []  # type: list[tuple[int, int]]
+        self._looks = 0
+        self._is_stale = False
+
+    def in_flight(self) -> "bool | None":
+        """Whether a collective is unfinished. None if there is no recorder to ask."""
+        gloo, nccl = _counts("_dump_fr_trace_json"), _counts("_dump_nccl_trace_json")
+        if gloo != self._gloo_counts:
+            self._gloo_counts, self._looks, self._is_stale = gloo, 0, False
+        self._looks += 1
+        # Gloo's threads can note their collectives' ends out of order, and the count then stays behind for good.
+        if self._looks == LOOKS_BEFORE_ENTRIES and any(begun > ended for begun, ended in gloo):
+            with contextlib.suppress(Exception):
+                entries = _recorded("_dump_fr_trace_json", with_entries=True)["entries"]
+                self._is_stale = bool(entries) and all(entry["retired"] for entry in entries)
+        trusted = nccl if self._is_stale else gloo + nccl
+        return any(begun > ended for begun, ended in trusted) if gloo or nccl else None
+
+
+def _recorded(dumper: str, with_entries: bool = False) -> Any:
+    return json.loads(getattr(sys.modules["torch._C._distributed_c10d"], dumper)(with_entries, True))
+
+
+def _counts(dumper: str) -> "list[tuple[int, int]]":
+    """The last collective begun and the last ended, for each process group."""
+    try:
+        groups = _recorded(dumper)["pg_status"].values()
+        return [(int(g["last_enqueued_collective"]), max(int(g["last_completed_collective"]), 0)) for g in groups]
+    except Exception:
+        return []
+
+
 class Reporter:
     def __init__(self, c10d: Any, address: str) -> None:
         self._c10d = c10d
         self._name, _, self._slot = address.rpartition(":")
         self._pid = os.getpid()
         self._ddp = DdpReader()
+        self._recorder = FlightRecorder()
         self._socket = None  # type: socket.socket | None
         self._thread = threading.Thread(target=self._run, name="clusterconsole", daemon=True)
         self._ending = threading.Event()
@@ -178,7 +215,7 @@ class Reporter:
         self._groups = groups or self._last_groups or self._groups
         stacks = _stacks(only_main=moved)
         innermost = stacks[0]["frames"][-1]["file"] if stacks and stacks[0]["frames"] else ""
-        in_flight = self._in_flight() if groups else False
+        in_flight = self._recorder.in_flight() if groups else False
         return {
             "slot": int(self._slot),
             "rank": self._rank,
@@ -207,17 +244,6 @@ class Reporter:
                 with contextlib.suppress(Exception):
                     numbers["default" if group is world else str(name)] = int(group._get_sequence_number_for_group())
         return numbers
-
-    def _in_flight(self) -> "bool | None":
-        """Whether a collective is unfinished, by the flight recorder. None if there is none to ask."""
-        native = sys.modules.get("torch._C._distributed_c10d")
-        pending = []
-        for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-            with contextlib.suppress(Exception):
-                for status in json.loads(getattr(native, name)(False, True))["pg_status"].values():
-                    completed = max(int(status["last_completed_collective"]), 0)
-                    pending.append(int(status["last_enqueued_collective"]) > completed)
-        return any(pending) if pending else None
 
     def _send(self, message: "dict[str, Any]") -> None:
         data = json.dumps(message).encode()
