@@ -13,6 +13,7 @@ from clusterconsole.backends.hosts.filters import apply_filters
 from clusterconsole.backends.hosts.host import MAX_SLOTS, Host, Selection
 from clusterconsole.backends.hosts.nodeset import expand, fold
 from clusterconsole.backends.hosts.sources import select_hosts
+from clusterconsole.backends.launch.ambient import ambient_edits
 from clusterconsole.backends.launch.defaults import full_path, python_path
 from clusterconsole.backends.launch.jobfile import JobFile
 from clusterconsole.backends.launch.spec import EnvAction, EnvEdit, LaunchSpec, Mode
@@ -41,8 +42,10 @@ class Draft:
         ]
         return self.changed(env=tuple(sorted([*kept, edit], key=lambda each: each.origin == YOU and bool(each.nodes))))
 
-    def without_edit(self, edit: EnvEdit) -> Draft:
-        return self.changed(env=tuple(old for old in self.spec.env if old is not edit))
+    def with_env_file(self, path: str, edits: Sequence[EnvEdit]) -> Draft:
+        """As `--env-file` does, they go below the user's own. Reading a file again replaces what it gave before."""
+        kept = (old for old in self.spec.env if old.ambient or not old.origin.startswith(f"{path} line "))
+        return self.changed(env=tuple(sorted([*kept, *edits], key=lambda each: each.origin == YOU)))
 
     def last_edit(self, name: str, node: str | None) -> EnvEdit | None:
         """The one that has the last word on this node."""
@@ -139,6 +142,12 @@ def _read_python(draft: Draft, text: str) -> Draft:
     )
 
 
+def _read_forwarded(draft: Draft, text: str) -> Draft:
+    patterns = tuple(text.replace(",", " ").split())
+    own = (edit for edit in draft.spec.env if not edit.ambient)
+    return draft.changed(forward_env=patterns, env=(*ambient_edits(patterns), *own))
+
+
 def _needed(text: str) -> str:
     if not text:
         raise InputError("This cannot be empty.")
@@ -200,7 +209,7 @@ FIELDS = (
     ),
     Field(
         "GPUs each",
-        "Take this many slots of each node. Empty means all.",
+        "How many GPUs to take of each node, with a rank on each; without GPUs, how many ranks. Empty means all.",
         "all",
         lambda draft: str(draft.selection.num_gpus or ""),
         lambda draft, text: draft.choosing(num_gpus=_whole(text, 1, MAX_SLOTS) if text else None),
@@ -218,6 +227,13 @@ FIELDS = (
         "A script that each node sources first, as in .venv/bin/activate.",
         "none",
         full_path,
+    ),
+    Field(
+        "Forward",
+        "More variables to take from the shell that started the console: names or globs, as in WANDB_*.",
+        "the usual variables",
+        lambda draft: " ".join(draft.spec.forward_env),
+        _read_forwarded,
     ),
     _of_spec("Hang limit", "hang_timeout_s", "End the job after this many seconds without progress.", "none", _seconds),
     _of_spec(

@@ -12,6 +12,7 @@ from textual.message import Message
 
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.launch.preview import DeviceState, NodePreview, Preview, Role
+from clusterconsole.backends.launch.spec import Mode
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line, Span, joined
@@ -46,6 +47,8 @@ class DeviceGrid(Table[str]):
     def __init__(self) -> None:
         super().__init__(id="grid")
         self.folded: bool | None = None
+        # What the last column counts: a chosen device is a rank, unless one process takes them all.
+        self.counted = "RANKS"
         self.rows: dict[str, list[str]] = {}
         self._previews: Mapping[str, NodePreview] = {}
         self._picked: Mapping[str, tuple[int, ...]] = {}
@@ -118,7 +121,7 @@ class DeviceGrid(Table[str]):
         first = max(0, min(self._column - room // 2, len(self._slots) - room))
         self._in_view = self._slots[first : first + room]
         slots = [Column(f"{slot:^{cell_width}}", cell_width, gap=0) for slot in self._in_view]
-        self.columns = [Column("NODE", label_width, gap=1), *slots, Column(" RANKS")]
+        self.columns = [Column("NODE", label_width, gap=1), *slots, Column(f" {self.counted}")]
         self.show(list(self.rows), self._row_cells)
 
     def _marks(self, name: str) -> dict[int, Span]:
@@ -137,7 +140,7 @@ class DeviceGrid(Table[str]):
             fits = not marks or len(text) <= self.widths(self.size.width)[-1]
             remark = (text if node.reason and fits else f" {node.role}", "warn" if node.role is Role.SKIPPED else "dim")
         if not marks:
-            return [label, remark]
+            return [label, (" spare, not checked yet", "dim") if node.role is Role.SPARE else remark]
         at = self.slot if key == self.current and self.has_focus else None
         cells: list[Cell] = [
             [
@@ -166,6 +169,7 @@ class DevicesPane(Pane):
 
     def show(self, preview: Preview | None, picked: Mapping[str, tuple[int, ...]]) -> None:
         node, self._preview = self.node, preview
+        self.grid.counted = "SLOTS" if preview and preview.spec.mode is Mode.NODE else "RANKS"
         self.grid.present(preview.nodes if preview else {}, picked)
         if not node and preview and preview.plan:
             node = preview.plan.nodes[0].node

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.overview.issues import Issue
 from clusterconsole.backends.state import NO_LOAD, NO_READING, FleetState, JobBrief, Load, NodeState, Reading, total
 from clusterconsole.widgets import glyphs, units
@@ -182,6 +183,14 @@ class JobTable(Table[str]):
     def __init__(self) -> None:
         super().__init__(empty="No jobs yet.", id="job-table")
         self.jobs: dict[str, JobBrief] = {}
+
+    @property
+    def badge(self) -> list[Span]:
+        """For a job that has stalled, or if the newest has failed."""
+        if any(job.stalled and not job.state.ended for job in self.jobs.values()):
+            return [glyphs.WARN]
+        newest = max(self.jobs.values(), key=lambda job: job.created_at, default=None)
+        return [glyphs.FAIL] if newest and newest.state is JobState.FAILED else []
 
     def show_jobs(self, scene: Scene) -> None:
         """Those that have not ended come first."""

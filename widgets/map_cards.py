@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from clusterconsole.widgets.node_text import device_fault, doing, ports_up, stal
 MAX_CARDS = 32
 MAX_WIDTH = 64
 DETAIL_FROM_WIDTH = 38
+# Wide enough that a figure belongs to the bar before it, and not to the label after it.
+BETWEEN_BARS = "    "
 
 
 class Gauge(NamedTuple):
@@ -86,10 +89,10 @@ class Cards:
         ]
 
     def _bars(self, gauges: list[Gauge], width: int, role: str) -> list[Line]:
-        each = (width - 2 * (self._columns - 1)) // self._columns
+        each = (width - len(BETWEEN_BARS) * (self._columns - 1)) // self._columns
         label_width = max((len(gauge.label) for gauge in gauges), default=0)
         return [
-            joined((_bar(gauge, label_width, each, role) for gauge in gauges[y :: self._bar_lines]), "  ")
+            joined((_bar(gauge, label_width, each, role) for gauge in gauges[y :: self._bar_lines]), BETWEEN_BARS)
             for y in range(self._bar_lines)
         ]
 
@@ -117,7 +120,8 @@ def _gauges(node: NodeState, reading: Reading, metric: str) -> list[Gauge]:
     for gpu in sample.gpus:
         label, fault = str(gpu.index), device_fault(node, gpu.index, lost=gpu.lost)
         used, capacity = gpu.memory_used_bytes, capacities.get(gpu.index)
-        detail = f"{units.size(used):>6}{units.celsius(gpu.temperature_c):>5}{units.watts(gpu.power_w):>6}"
+        memory = "0G" if used == 0 else units.size(used)
+        detail = f"{memory:>6}{units.celsius(gpu.temperature_c):>5}{units.watts(gpu.power_w):>6}"
         if gpu.lost:
             gauge = Gauge(label, None, "lost")
         elif metric == "temp":
@@ -162,7 +166,8 @@ def _footer(node: NodeState, scene: Scene, width: int) -> Line:
         # The list of issues has it in full.
         check = None if node.error else node.worst_check
         brief = check.id if check else "not reached" if node.error else trouble
-        return [(trouble if len(trouble) <= width else brief, glyphs.emphasis(node.condition))]
+        wordings = (trouble, re.split(r", | \(|; ", trouble)[0])
+        return [(next((text for text in wordings if len(text) <= width), brief), glyphs.emphasis(node.condition))]
     if node.condition is Condition.CONNECTING:
         return []
     if not (reading := scene.fleet.live(node.name)):

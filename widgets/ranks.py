@@ -6,6 +6,7 @@ import signal
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 
+from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
 from clusterconsole.backends.jobs.status import JobState, JobStatus, PartStatus, RankStatus
 from clusterconsole.backends.state import NO_READING, FleetState, mean, total
 from clusterconsole.widgets import glyphs, units
@@ -17,6 +18,7 @@ from clusterconsole.widgets.table import Cell, Column, Table
 MAX_RANK_CELLS = 16
 # The nodes' activity is the job's only while it runs, and for as long as it takes to see it stop.
 AFTERGLOW_S = 3.0
+QUIET_FROM_S = 15.0
 
 # Worst first.
 MARKS = {
@@ -24,6 +26,7 @@ MARKS = {
     "unknown": glyphs.UNKNOWN,
     "stuck": glyphs.WARN,
     "victim": ("×", "dim"),
+    "waiting": glyphs.QUIET,
     "stopped": glyphs.EXCLUDED,
     "starting": glyphs.QUIET,
     "running": glyphs.OK,
@@ -32,13 +35,20 @@ MARKS = {
 _ORDER = {state: place for place, state in enumerate(MARKS)}
 
 
-def rank_state(part: PartStatus, rank: RankStatus, victims: Collection[int] = ()) -> str:
-    """One of `MARKS`."""
+def rank_states(job: JobStatus, verdict: Verdict | None) -> dict[int, str]:
+    """One of `MARKS` for each rank."""
+    culprit, victims = (verdict.rank, frozenset(verdict.victims)) if verdict else (None, frozenset())
+    return {rank.rank: _state(part, rank, culprit, victims) for part in job.parts for rank in part.ranks}
+
+
+def _state(part: PartStatus, rank: RankStatus, culprit: int | None, victims: Collection[int]) -> str:
     if rank.ended_at is None and not part.state.ended:
         if part.error or part.state is JobState.UNKNOWN:
             return "unknown"
-        if rank.progress.get("state") == "stopped":
+        if _is_suspended(rank) or rank.rank == culprit:
             return "stuck"
+        if rank.rank in victims:
+            return "waiting"
         return "starting" if rank.started_at is None else "running"
     if rank.exit_code == 0 and rank.signalled_at is None:
         return "done"
@@ -47,6 +57,10 @@ def rank_state(part: PartStatus, rank: RankStatus, victims: Collection[int] = ()
     if rank.signalled_at is not None or rank.started_at is None:
         return "stopped"
     return "unknown" if rank.exit_code is None else "failed"
+
+
+def _is_suspended(rank: RankStatus) -> bool:
+    return rank.progress.get("state") == "stopped"
 
 
 def exit_text(code: int | None) -> str:
@@ -61,7 +75,7 @@ class RanksPane(Pane):
         self._totals = TextView(wraps=False)
         super().__init__("Ranks", self.table, self._totals, id="ranks")
         self._job: JobStatus | None = None
-        self._victims: Collection[int] = ()
+        self._verdict: Verdict | None = None
         self._parts: dict[str, PartStatus] = {}
         self._states: dict[str, list[str]] = {}
         self._order: list[str] = []
@@ -72,9 +86,9 @@ class RanksPane(Pane):
         self._ib_pct: deque[float | None] = deque(maxlen=600)
         self._ib_bytes_per_s: float | None = None
 
-    def show(self, job: JobStatus, victims: Collection[int], fleet: FleetState) -> None:
-        if job is not self._job or victims is not self._victims:
-            self._take(job, victims)
+    def show(self, job: JobStatus, verdict: Verdict | None, fleet: FleetState) -> None:
+        if job is not self._job or verdict is not self._verdict:
+            self._take(job, verdict)
         if fleet.history is not self._fleet.history and fleet.at < (job.ended_at or fleet.at) + AFTERGLOW_S:
             self._note_activity(fleet)
         self._lay_out()
@@ -82,14 +96,14 @@ class RanksPane(Pane):
     def on_resize(self) -> None:
         self._lay_out()
 
-    def _take(self, job: JobStatus, victims: Collection[int]) -> None:
+    def _take(self, job: JobStatus, verdict: Verdict | None) -> None:
         if self._job and self._job.attempt != job.attempt:
             self._fleet = FleetState()
             self._gpu_pct.clear()
             self._ib_pct.clear()
-        self._job, self._victims, victims = job, victims, frozenset(victims)
+        self._job, self._verdict, by_rank = job, verdict, rank_states(job, verdict)
         self._parts = {part.node: part for part in job.parts}
-        self._states = {part.node: [rank_state(part, rank, victims) for rank in part.ranks] for part in job.parts}
+        self._states = {part.node: [by_rank[rank.rank] for rank in part.ranks] for part in job.parts}
         # In rank order, but a node in trouble is never out of sight.
         self._order = sorted(self._parts, key=lambda node: min(_ORDER[self._worst(node)], _ORDER["victim"]))
         self._remarks = {part.node: self._remark(part, self._states[part.node]) for part in job.parts}
@@ -97,13 +111,16 @@ class RanksPane(Pane):
         counts = Counter(state for states in self._states.values() for state in states)
         tally = [[MARKS[state], (f" {counts[state]:,} {_noun(state, counts[state])}", "dim")] for state in MARKS]
         found = [entry for state, entry in zip(MARKS, tally, strict=True) if counts[state]]
-        self.annotate(joined(found, "  "), found[0][:1] if counts["failed"] or counts["unknown"] else ())
+        self.annotate(joined(found, "  "), found[0][:1] if counts.keys() & {"failed", "unknown", "stuck"} else ())
 
     def _note_activity(self, fleet: FleetState) -> None:
         self._fleet = fleet
         live = [reading for node in self._parts if node in fleet.nodes and (reading := fleet.live(node))]
-        self._gpu_pct.append(mean(self._gpu_now(node) for node in self._parts))
-        self._ib_pct.append(mean(reading.load.ib_pct for reading in live))
+        gpu, ib = mean(self._gpu_now(node) for node in self._parts), mean(reading.load.ib_pct for reading in live)
+        # Nodes with neither GPUs nor adapters get no columns for them.
+        if self._gpu_pct or (gpu, ib) != (None, None):
+            self._gpu_pct.append(gpu)
+            self._ib_pct.append(ib)
         self._ib_bytes_per_s = total(reading.load.ib_bytes_per_s for reading in live)
 
     def _lay_out(self) -> None:
@@ -154,8 +171,13 @@ class RanksPane(Pane):
             if state == "failed":
                 return f"r{rank.rank} {exit_text(rank.exit_code)}", "fail"
             if state == "stuck":
-                return f"r{rank.rank} is suspended", "warn"
-        return (f"pid {part.survivors[0]} survived", "warn") if part.survivors else ("", "")
+                return f"r{rank.rank} is {'suspended' if _is_suspended(rank) else 'stuck'}", "warn"
+        if part.survivors:
+            return f"pid {part.survivors[0]} survived", "warn"
+        idle_s = part.pulse.get("idle_s") if part.pulse else None
+        if isinstance(idle_s, float) and idle_s >= QUIET_FROM_S:
+            return f"quiet for {units.duration(idle_s)}", "dim"
+        return "", ""
 
     def _totals_line(self) -> Line:
         gpu, ib = f" {units.percent(self._gpu_pct[-1])}", f" {units.bit_rate(self._ib_bytes_per_s)}"

@@ -149,6 +149,11 @@ class Table(Canvas, Generic[K], can_focus=True):
     def action_page(self, pages: int) -> None:
         self.action_move(pages * self._page)
 
+    def on_resize(self) -> None:
+        """Rows that scrolled away while the table was small come back."""
+        if self._index < self._page:
+            self._first = 0
+
     def on_click(self, event: events.Click) -> None:
         if (offset := event.get_content_offset(self)) is None or not self.keys:
             return

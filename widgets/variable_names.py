@@ -62,9 +62,13 @@ NAMES = (*DESCRIPTIONS, *(prefix + name for prefix, names in _OTHERS.items() for
 
 
 def completions(typed: str) -> list[str]:
-    """Names that start with what was typed, then those that hold it; the common ones first."""
-    typed = typed.upper()
-    return sorted((name for name in NAMES if typed and typed in name), key=lambda name: not name.startswith(typed))
+    """Names that start with what was typed, then those that hold it; the common ones first.
+
+    Capitals match only at the start: LOG_LEVEL is the user's own name, and no search for GLOO_LOG_LEVEL.
+    """
+    wanted = typed.upper()
+    starting = [name for name in NAMES if typed and name.startswith(wanted)]
+    return starting + [name for name in NAMES if typed != wanted and wanted in name and name not in starting]
 
 
 def near_miss(name: str) -> str | None:

@@ -38,13 +38,17 @@ class VariablesPane(Pane):
 
     def on_resize(self) -> None:
         longest = max([4, *(len(name) + 2 * (name in self._meant) for name, _ in self._variables)])
-        width, variables = self.size.width, self._variables.values()
+        width, at_top = self.size.width, self.table.current in self.table.keys[:1]
+        origins = (len(text) for each in self._variables.values() for text in (each.origin, _origin(each)))
         self.table.columns = [
             Column("NAME", min(longest, max(12, width * 2 // 5))),
             Column("VALUE"),
-            Column("FROM", max(14, min(width // 4, max(map(len, map(_origin, variables)), default=0)))),
+            Column("FROM", max([14, *(length for length in origins if length <= width // 4)])),
         ]
         self.table.show(list(self._variables), self._cells)
+        # The user's own come first, and a cursor that nobody has moved must not scroll them out of view.
+        if at_top and self._variables and not self.has_focus_within:
+            self.table.go_to(next(iter(self._variables)))
         self.on_table_moved()
 
     def on_table_moved(self) -> None:
@@ -55,8 +59,10 @@ class VariablesPane(Pane):
         role = "dim" if variable.origin in (NODE, LAUNCHER) or variable.dropped else ""
         name = (f"{glyphs.WARN[0]} {variable.name}", "warn") if variable.name in self._meant else (variable.name, role)
         absent = f"dropped: {variable.dropped}" if variable.dropped else "unset"
-        value = (absent, "dim") if variable.value is None else (variable.value, role)
-        return [name, value, (_origin(variable), "dim")]
+        value = (variable.value, role) if variable.value else (absent if variable.value is None else "(empty)", "dim")
+        # The line below the table has what does not fit.
+        origin = _origin(variable) if len(_origin(variable)) <= self.table.columns[-1].width else variable.origin
+        return [name, value, (origin, "dim")]
 
     def _details(self, variable: Variable) -> Line:
         if meant := self._meant.get(variable.name):
@@ -64,7 +70,7 @@ class VariablesPane(Pane):
         if variable.dropped:
             return [(f"From {variable.origin}; dropped: {variable.dropped}", "dim")]
         earlier = "".join(f"; over {old.value} from {old.origin}" for old in variable.overrode)
-        value = "Unset by" if variable.value is None else f"{variable.value} from"
+        value = "Unset by" if variable.value is None else f"{variable.value or 'Empty,'} from"
         return [(f"{value} {variable.origin}{earlier}"[:MAX_DETAIL_CHARACTERS], "dim")]
 
 

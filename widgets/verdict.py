@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
+from clusterconsole.backends.agent.jobs.progress import FLAG_AFTER_S
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.diagnosis.ddp import ddp_ranks, ddp_warnings
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict, name_ranks
@@ -19,11 +20,17 @@ MAX_NODE_WARNINGS = 4
 _folded = functools.lru_cache(maxsize=4)(fold)
 
 
+def is_stopping(job: JobStatus) -> bool:
+    return any(part.ending is Ending.STOPPED and not part.state.ended for part in job.parts)
+
+
 def job_headline(job: JobStatus, now: float, note: Line, *, brief: bool) -> Line:
     mark, role = glyphs.glyph(job.state)
     word = str(job.state)
     if not job.state.ended and (endings := {part.ending for part in job.parts if part.ending}):
         word, (mark, role) = ("stopping", glyphs.WARN) if Ending.STOPPED in endings else ("failing", glyphs.FAIL)
+    elif job.state is JobState.RUNNING and job.stalled_s >= FLAG_AFTER_S:
+        word, (mark, role) = "stalled", glyphs.WARN
     lasted = units.duration((job.ended_at or now) - job.started_at)
     facts = [
         f"attempt {job.attempt + 1}" if job.attempt else "",
@@ -36,7 +43,7 @@ def job_headline(job: JobStatus, now: float, note: Line, *, brief: bool) -> Line
         (job.name, "bold"),
         ("" if brief else f" {job.id}", "dim"),
         (f"   {mark} {word.upper()}", f"{role} bold"),
-        "" if job.state is JobState.UNKNOWN else f" {'after' if job.state.ended else 'for'} {lasted}",
+        "" if job.state is JobState.UNKNOWN else f" {'for' if word in ('starting', 'running') else 'after'} {lasted}",
         *note,
         "   ",
         *joined([(fact, "dim")] for fact in facts if fact),

@@ -95,4 +95,8 @@ def _status(words: list[str]) -> Test:
     wanted = {_SPELLINGS.get(word, word) for word in words}
     if unknown := wanted - {*(condition.value for condition in Condition), "free"}:
         raise InputError(f"{min(unknown)!r} is not a status", f"Use {', '.join(Condition)} or free.")
-    return lambda node, fleet: node.condition.value in wanted or ("free" in wanted and node.is_free)
+    return lambda node, fleet: (
+        node.condition.value in wanted
+        or ("free" in wanted and node.is_free)
+        or ("excluded" in wanted and bool(node.exclusions))
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -11,17 +11,17 @@ from textual.binding import Binding, BindingType
 
 from clusterconsole.backends.agent.jobs.progress_rank import is_library
 from clusterconsole.backends.hosts.nodeset import fold
-from clusterconsole.backends.jobs.diagnosis.verdict import Frame, RankDdp, StackGroup, name_ranks
+from clusterconsole.backends.jobs.diagnosis.verdict import Frame, RankDdp, StackGroup, Verdict, name_ranks
 from clusterconsole.backends.jobs.status import JobStatus
 from clusterconsole.backends.plaintext import plain
 from clusterconsole.console.dialogs.base import Dialog
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line, joined
-from clusterconsole.widgets.ranks import MARKS, exit_text, rank_state
+from clusterconsole.widgets.ranks import MARKS, exit_text, rank_states
 from clusterconsole.widgets.table import Cell, Column, Table
 
-_NO_DDP = "No DDP data. A rank reports it once it has wrapped its model in DistributedDataParallel."
+_NO_DDP = "has no DDP data. A rank reports it once it has wrapped its model in DistributedDataParallel."
 
 
 class RanksDialog(Dialog[int]):
@@ -33,11 +33,11 @@ class RanksDialog(Dialog[int]):
         Binding("escape,q", "cancel", "close", id="ranks.close"),
     ]
 
-    def __init__(self, job: JobStatus, ddp: Sequence[RankDdp], victims: Collection[int]) -> None:
+    def __init__(self, job: JobStatus, ddp: Sequence[RankDdp], verdict: Verdict | None) -> None:
         super().__init__(f"Ranks of {job.name} at {units.moment(time.time())}", classes="-large")
         self._ranks = {rank.rank: (part, rank) for part in job.parts for rank in part.ranks}
         self._ddp = {entry.rank: entry for entry in ddp}
-        self._victims = frozenset(victims)
+        self._states = rank_states(job, verdict)
         columns = [Column("RANK", 5, right=True), Column("NODE", min(24, max(4, *map(len, job.nodes))))]
         columns += [Column("GPU", 3, right=True), Column("STATE", 10 if ddp else 18)]
         if ddp:
@@ -53,12 +53,12 @@ class RanksDialog(Dialog[int]):
     def on_mount(self) -> None:
         self._table.show(list(self._ranks), self._cells)
         odd = (number for number, entry in self._ddp.items() if entry.slow or entry.differs)
-        failed = (number for number, found in self._ranks.items() if rank_state(*found, self._victims) == "failed")
+        failed = (number for number, state in self._states.items() if state in ("failed", "stuck"))
         self._table.go_to(next(failed, next(odd, 0)))
         self.on_table_moved()
 
     def on_table_moved(self) -> None:
-        self._detail.show([[], self._settings(self._table.current or 0) if self._ddp else [(_NO_DDP, "dim")]])
+        self._detail.show([[], self._settings(self._table.current or 0)])
 
     def on_table_chosen(self) -> None:
         self.action_choose()
@@ -68,7 +68,7 @@ class RanksDialog(Dialog[int]):
 
     def _cells(self, number: int) -> Sequence[Cell]:
         part, rank = self._ranks[number]
-        state = rank_state(part, rank, self._victims)
+        state = self._states[number]
         ending = "" if self._ddp or state == "done" else exit_text(rank.exit_code)
         gpu = units.UNKNOWN if rank.gpu_index is None else str(rank.gpu_index)
         cells: list[Cell] = [str(number), part.node, gpu, [MARKS[state], (f" {state} ", ""), (ending, "dim")]]
@@ -81,14 +81,14 @@ class RanksDialog(Dialog[int]):
         return [*cells, (" " + ", ".join(remarks), "warn")]
 
     def _settings(self, number: int) -> Line:
-        if not (ddp := self._ddp.get(number)):
-            return [(f"Rank {number} has reported no DDP data.", "dim")]
+        if not (ddp := self._ddp.get(number)) or not ddp.backend:
+            return [(f"Rank {number} {_NO_DDP}", "dim")]
         settings = {
             "backend": ddp.backend,
             "Gloo threads": ddp.gloo_num_threads,
             "interface": ddp.interface,
             "steps": ddp.steps,
-            "buckets": ddp.bucket_sizes,
+            "bucket bytes": ddp.bucket_sizes,
         }
         known = ([(f"{name} ", "dim"), (str(value)[:200], "")] for name, value in settings.items() if value is not None)
         return [(f"Rank {number}  ", "label"), *joined([*known, *([(how, "warn")] for how in ddp.differs)])]
@@ -109,7 +109,8 @@ class StacksDialog(Dialog[bool]):
         self._groups = groups
 
     def compose_body(self) -> ComposeResult:
-        yield TextView([line for group in self._groups for line in _group_lines(group)], scrolls=True, id="stacks")
+        lines = [line for group in self._groups for line in ([], *_group_lines(group))]
+        yield TextView(lines[1:], scrolls=True, id="stacks")
 
     def action_again(self) -> None:
         self.answer(True)
@@ -128,7 +129,7 @@ def _group_lines(group: StackGroup) -> list[Line]:
     lines += [_frame_line(frame, 2) for frame in group.frames]
     for thread in group.threads:
         lines += [[(f"  thread {thread.name}", "dim bold")], *(_frame_line(frame, 4) for frame in thread.frames)]
-    return [*lines, []]
+    return lines
 
 
 def _frame_line(frame: Frame, indent: int) -> Line:

@@ -65,9 +65,9 @@ class _Names(Suggester):
 class VariableDialog(Dialog[EnvEdit]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "submit", "ok", priority=True, id="dialog.submit"),
-        Binding("down", "app.focus_next", "next field", id="dialog.next_field"),
-        Binding("up", "app.focus_previous", "previous field", show=False, id="dialog.previous_field"),
         Binding("tab", "complete", "complete", id="variable.complete"),
+        Binding("down,tab", "app.focus_next", "next field", id="dialog.next_field"),
+        Binding("up", "app.focus_previous", "previous field", show=False, id="dialog.previous_field"),
     ]
 
     def __init__(self, edit: EnvEdit | None, nodes: Collection[str], *, hidden: bool = False) -> None:
@@ -106,14 +106,18 @@ class VariableDialog(Dialog[EnvEdit]):
     def on_descendant_focus(self) -> None:
         self._advise()
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return action != "complete" or self.focused is self._name_box
+
     def action_complete(self) -> None:
         typed = self._name_box.value.strip()
-        if self._name_box.has_focus and typed not in NAMES and (found := completions(typed)):
+        if typed not in NAMES and (found := completions(typed)):
             self._name_box.value = found[0]
         self.focus_next()
 
     def action_submit(self) -> None:
-        if self._name_box.has_focus and not self._value.value and self._action.value is not EnvAction.UNSET:
+        """An empty value is taken only from its own field, where the user has seen that it is empty."""
+        if self.focused is not self._value and not self._value.value and self._action.value != EnvAction.UNSET:
             self._name_box.value, _, self._value.value = self._name_box.value.partition("=")
             if not self._value.value:
                 self.set_focus(self._value)

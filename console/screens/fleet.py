@@ -262,7 +262,7 @@ class FleetScreen(MarkingScreen):
         free, listing = self._found[2], self.listing
         self._panes["issues"].annotate([], self.issues.badge)
         idle: Line = [(f"{units.count(free, 'node is', 'nodes are')} free", "dim")]
-        self._panes["jobs"].annotate(idle if self.fleet.nodes else [])
+        self._panes["jobs"].annotate(idle if self.fleet.nodes else [], self.jobs.badge)
         shown = f"{len(listing.names):,} of {len(self.fleet.nodes):,}" if listing.matching is not None else ""
         order = f"by {listing.order}" + ", reversed" * listing.reverse
         self._panes["nodes"].annotate(joined([[(shown, "accent")] * bool(shown), [(order, "dim")]]))

@@ -25,7 +25,14 @@ from clusterconsole.widgets.log_pane import Showing
 from clusterconsole.widgets.panes import Deck, Pane
 from clusterconsole.widgets.plot import metrics_line
 from clusterconsole.widgets.ranks import RanksPane
-from clusterconsole.widgets.verdict import cause_note, evidence_lines, job_headline, job_warnings, summary_line
+from clusterconsole.widgets.verdict import (
+    cause_note,
+    evidence_lines,
+    is_stopping,
+    job_headline,
+    job_warnings,
+    summary_line,
+)
 
 LOOK_AGAIN_S = 1.0
 REST_FACTOR = 20
@@ -88,7 +95,7 @@ class JobScreen(ReadingScreen):
             self._headline.show([[("Jobs › ", "dim"), (self.job_id, "bold"), note]])
             return
         self._show_headline(job)
-        self._ranks.show(job, self.verdict.victims if self.verdict else (), self.fleet)
+        self._ranks.show(job, self.verdict, self.fleet)
         self._show_verdict()
         if self.is_active:
             self.console_app.look_at(self._ranks.table.visible_keys)
@@ -139,8 +146,7 @@ class JobScreen(ReadingScreen):
     def action_ranks(self) -> None:
         async def show() -> None:
             assert self.job
-            job, victims = self.job, self.verdict.victims if self.verdict else ()
-            if (rank := await self.ask(RanksDialog(job, ddp_ranks(job), victims))) is not None:
+            if (rank := await self.ask(RanksDialog(self.job, ddp_ranks(self.job), self.verdict))) is not None:
                 self.show_log(Showing.RANK, rank=rank)
 
         self.attempt("show the ranks", show)
@@ -246,7 +252,10 @@ class JobScreen(ReadingScreen):
             self._show_headline(self.job)
 
     def _show_headline(self, job: JobStatus) -> None:
-        headline = job_headline(job, time.time(), under_way(self, RELAUNCH, STACKS), brief=self.is_compact)
+        note = list(under_way(self, RELAUNCH, STACKS))
+        if is_stopping(job) and self.check_action("stop", ()):
+            note += [(f"   {self._key('job.stop', 'K')}", "accent bold"), (" kills it now", "accent")]
+        headline = job_headline(job, time.time(), note, brief=self.is_compact)
         progress = metrics_line(self.metrics.latest) if self.is_compact and not self.verdict else []
         self._headline.show([headline, progress] if progress else [headline])
 
@@ -270,9 +279,14 @@ class JobScreen(ReadingScreen):
         return any(worker.group == group and worker.node is self and not worker.is_finished for worker in self.workers)
 
     def _offer(self, verdict: Verdict) -> Sequence[Line]:
-        if not (verdict.restartable or verdict.blamed_nodes) or not self.check_action("relaunch", ()):
+        if verdict.state is JobState.RUNNING:
+            key, what = self._key("job.stacks", "S"), "see each rank's stack"
+        elif (verdict.restartable or verdict.blamed_nodes) and self.check_action("relaunch", ()):
+            key, blamed = self._key("job.relaunch", "R"), fold(verdict.blamed_nodes)
+            what = f"exclude {blamed} and relaunch on a spare" if blamed else "relaunch"
+        else:
             return []
-        key = self.console_app.keymap.get("job.relaunch", "R").partition(",")[0]
-        blamed = fold(verdict.blamed_nodes)
-        what = f"exclude {blamed} and relaunch on a spare" if blamed else "relaunch"
-        return [[(f"  {key:<{2 if self.is_compact else 10}}", "accent bold"), (what, "accent")]]
+        return [[(f"  {key + ' ':<{2 if self.is_compact else 10}}", "accent bold"), (what, "accent")]]
+
+    def _key(self, binding_id: str, default: str) -> str:
+        return self.console_app.keymap.get(binding_id, default).partition(",")[0]

@@ -8,13 +8,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from clusterconsole.backends.cluster.facade import Cluster
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.hosts.nodeset import fold
-from clusterconsole.backends.jobs.status import Ending, JobStatus
+from clusterconsole.backends.jobs.status import JobStatus
 from clusterconsole.backends.jobs.stop import unconfirmed
 from clusterconsole.backends.launch.preview import Finding, Preview
 from clusterconsole.console.screens.base import ConsoleScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.ink import Line, labelled
 from clusterconsole.widgets.preflight import doubt_lines, target_rows
+from clusterconsole.widgets.verdict import is_stopping
 
 # After a question has been open for this long, the nodes are checked again before the job starts.
 PREVIEW_LASTS_S = 20.0
@@ -45,7 +46,7 @@ async def stop_job(screen: ConsoleScreen, job_id: str) -> None:
     if job.state.ended and not unconfirmed(job):
         app.notify(f"{job.name} has ended already.")
         return
-    force = any(part.ending is Ending.STOPPED and not part.state.ended for part in job.parts)
+    force = is_stopping(job)
     ranks = units.count(sum(len(part.ranks) for part in job.parts), "rank")
     how = "SIGKILL now. They were asked to end before." if force else "SIGTERM, and SIGKILL after the grace period."
     lines = labelled(
@@ -62,8 +63,8 @@ async def stop_job(screen: ConsoleScreen, job_id: str) -> None:
         else:
             app.notify(f"{job.name} has ended on every node.")
 
-    # Leaving the screen must not leave the job half stopped.
-    app.attempt(f"stop {job.name}", stop)
+    # Leaving the screen must not leave the job half stopped. A kill takes over from the stop that it cuts short.
+    app.attempt(f"stop {job.name}", stop, group=f"stop {job_id}")
 
 
 async def relaunch_job(screen: ConsoleScreen, job_id: str) -> JobStatus | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
@@ -22,7 +23,7 @@ from clusterconsole.console.screens.logfile import LogfileScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.glyphs import WARN, glyph
-from clusterconsole.widgets.ink import Line, joined
+from clusterconsole.widgets.ink import Line, Span, joined
 from clusterconsole.widgets.panes import Pane
 from clusterconsole.widgets.table import Cell, Column, Table
 from clusterconsole.widgets.verdict import cause_note, evidence_lines, summary_line
@@ -95,8 +96,8 @@ class JobsScreen(ConsoleScreen):
         if self._listed != (jobs, self._filter):
             self._listed, self._node_sets = (jobs, self._filter), {}
             self._jobs = {job.id: job for job in jobs if _matches(job, self._filter)}
-        counts = [(state, sum(job.state is state for job in jobs)) for state in JobState]
-        tally = joined(([glyph(state), f" {count} {state}"] for state, count in counts if count), "   ")
+        counts = Counter(map(_standing, jobs))
+        tally = joined(([mark, f" {count} {word}"] for (mark, word), count in counts.items()), "   ")
         note = [("   /" + self._filter, "warn")] if self._filter else []
         self._headline.show(
             [[(units.count(len(jobs), "job"), "bold"), "   ", *tally, *note, *under_way(self, RELAUNCH)]]
@@ -178,7 +179,7 @@ class JobsScreen(ConsoleScreen):
         job, now = self._jobs[job_id], time.time()
         if job_id not in self._node_sets:
             self._node_sets[job_id] = fold(job.nodes)
-        mark, word = (WARN, "stalled") if job.stalled else (glyph(job.state), job.state)
+        mark, word = _standing(job)
         ran_s = job.ended_at - job.created_at if job.ended_at else None
         return [
             [mark, (f" {word}", "dim" if job.state in (JobState.SUCCEEDED, JobState.STOPPED) else mark[1])],
@@ -203,6 +204,12 @@ class JobsScreen(ConsoleScreen):
         self._reasons.show(lines)
 
 
+def _standing(job: JobBrief) -> tuple[Span, str]:
+    return (WARN, "stalled") if job.stalled and not job.state.ended else (glyph(job.state), job.state)
+
+
 def _matches(job: JobBrief, text: str) -> bool:
-    known = " ".join((job.name, job.id, job.state, job.cause or "", *job.nodes)).lower() if text else ""
+    if not text:
+        return True
+    known = " ".join((job.name, job.id, job.state, _standing(job)[1], job.cause or "", *job.nodes)).lower()
     return all(word in known for word in text.lower().split())

@@ -58,6 +58,7 @@ class LaunchScreen(ConsoleScreen):
         Binding("a", "add", "add variable", id="launch.add", tooltip="Add a variable, for all nodes or some"),
         Binding("p", "prepend", "prepend", id="launch.prepend", tooltip="Put an entry in front of this variable's"),
         Binding("d", "unset", "unset", id="launch.unset", tooltip="Unset this variable"),
+        Binding("f", "env_file", "Add the variables of an env file", show=False, id="launch.env_file"),
         Binding("u", "undo", "undo", id="launch.undo", tooltip="Undo the last edit"),
         Binding("right_square_bracket", "node(1)", "node", id="launch.next_node", tooltip="Next node's plan"),
         Binding("left_square_bracket", "node(-1)", "Previous node's plan", show=False, id="launch.previous_node"),
@@ -194,6 +195,9 @@ class LaunchScreen(ConsoleScreen):
     def action_unset(self) -> None:
         if self.draft and (variable := self._variables.current):
             self.edit(self.draft.with_edit(EnvEdit(variable.name, EnvAction.UNSET, "", YOU)))
+
+    def action_env_file(self) -> None:
+        self.attempt("read the env file", lambda: launch_actions.add_env_file(self))
 
     def action_undo(self) -> None:
         self._take(self._history.pop())

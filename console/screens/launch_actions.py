@@ -16,6 +16,7 @@ from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.launch import jobfile, restated
 from clusterconsole.backends.launch.commandline import command_line
 from clusterconsole.backends.launch.defaults import new_spec
+from clusterconsole.backends.launch.envfile import read_env_file
 from clusterconsole.backends.launch.preview import Preview
 from clusterconsole.console.dialogs.base import AskText
 from clusterconsole.console.dialogs.setting import CommandLineDialog
@@ -81,6 +82,16 @@ async def load(screen: LaunchScreen) -> None:
         screen.job_file = answer
         screen.edit(await asyncio.to_thread(lambda: draft.loaded(jobfile.load(os.path.expanduser(answer.strip())))))
         screen.notify(f"Loaded {answer}")
+
+
+async def add_env_file(screen: LaunchScreen) -> None:
+    lines = [[("NAME=value on each line, as for `launch --env-file`.", "dim")]]
+    dialog = AskText("Add the variables of a file", lines, placeholder="a path on this machine")
+    if path := (await screen.ask(dialog) or "").strip():
+        edits = await asyncio.to_thread(read_env_file, os.path.expanduser(path), path)
+        assert screen.draft
+        screen.edit(screen.draft.with_env_file(path, edits))
+        screen.notify(f"Read {units.count(len(edits), 'variable')} from {path}")
 
 
 async def copy_command_line(screen: LaunchScreen) -> None:

@@ -193,8 +193,10 @@ class NodeActionsScreen(ConsoleScreen):
 
     async def _stop_deep(self, _: Sequence[NodeState]) -> None:
         deep = self.console_app.deep
-        if await self.confirm("Stop the deep checks?", [[f"They run on {named(deep.names)}."]], "Stop") and deep.worker:
+        lines = [[f"They run on {named(deep.names)}. What they have measured so far is not kept."]]
+        if await self.confirm("Stop the deep checks?", lines, "Stop") and deep.worker and deep.running:
             deep.worker.cancel()
+            self.notify("Stopped the deep checks.")
 
     async def _shell(self, name: str) -> None:
         argv = await self.backend.call(lambda cluster: cluster.shell.login_argv(name))

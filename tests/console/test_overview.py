@@ -34,7 +34,7 @@ def fleet():
         node("g3", error="timed out"),
         node("g4", jobs=(JOB,)),
         node("g5", facts=with_gpus(processes=(GpuProcess(9, "ada"),))),
-        node("g6", facts=with_gpus(processes=None)),
+        node("g6", facts=with_gpus(processes=None), exclusions=(Exclusion("g6", "ECC", "ops", 0.0, gpu_index=3),)),
         node("login:2222", exclusions=(Exclusion("login:2222", "RMA", "ops", 0.0),)),
     ]
     return fleet_of(
@@ -51,6 +51,7 @@ def fleet():
         ("status:fail", "g2"),
         ("status:fail,unreachable", "g2 g3"),
         ("status:free", "g1"),
+        ("status:excluded", "g6 login:2222"),
         ("g[2-4] !status:ok", "g2 g3"),
         ("g[1-6]!g[2-5]", "g1 g6"),
         ("g1,g5", "g1 g5"),

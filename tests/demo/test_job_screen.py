@@ -130,6 +130,25 @@ async def test_stop_asks_first_and_then_ends_every_rank(make_demo):
 
 
 @pytest.mark.slow
+async def test_a_job_that_ignores_the_stop_can_be_killed_and_that_is_reported_once(make_demo):
+    demo = make_demo(2)
+    deaf = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); print('deaf'); time.sleep(600)"
+    async with job_screen(demo, script(demo, deaf, stop_grace_s=600.0)) as (console, _):
+        await console.sees("×4 ranks")
+        await console.press("K")
+        await console.sees("Stop tiny-llm")
+        await console.press("y")
+        await console.sees("STOPPING", "K kills it now")
+        await console.press("K")
+        await console.sees("Kill tiny-llm on 2 nodes?")
+        await console.press("y")
+        await console.told("has ended on every node")
+        await console.until(lambda: not any(worker.group.startswith("stop") for worker in console.app.workers))
+        assert len(console.app._notifications) == 1
+        await console.sees("STOPPED", "SIGKILL sent")
+
+
+@pytest.mark.slow
 async def test_a_node_out_of_reach_is_unknown_and_read_only_cannot_stop(make_demo):
     demo = make_demo(2)
     async with job_screen(demo, demo.job(*ENDLESS_JOB), read_only=True) as (console, job):

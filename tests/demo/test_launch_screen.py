@@ -32,6 +32,12 @@ async def test_each_kind_of_edit_reaches_the_ranks_and_a_secret_is_never_shown(m
         await console.press("enter")
         await answer(console, "Quote as in a shell", "script.py --note 'a [b] $c'")
         await console.press("a", *"ib_hc", "tab", *"mlx5", "down", "down", "down", *"gpu02", "enter")
+        # A name of the user's own is not completed, and a value is not left empty by a tab too many.
+        await console.press("a", *"LOG_LEVEL", "tab", "tab", "enter", "7", "enter")
+        (demo.layout.home / "run.env").write_text("LOG_LEVEL=1\nSEED=3\n")
+        await console.press("f")
+        await answer(console, "Add the variables of a file", "run.env")
+        await console.told("Read 2 variables")
         await go_to_variable(console, "PATH")
         await console.press("p", *"/opt", "enter")
         await go_to_variable(console, "TMPDIR")
@@ -61,6 +67,7 @@ async def test_each_kind_of_edit_reaches_the_ranks_and_a_secret_is_never_shown(m
         assert rank["argv"] == ["--note", "a [b] $c"]
         assert rank["env"]["PATH"].startswith("/opt:/")
         assert rank["env"]["HF_TOKEN"] == "s3cr"
+        assert (rank["env"]["LOG_LEVEL"], rank["env"]["SEED"]) == ("7", "3")
         assert "TMPDIR" not in rank["env"]
 
 
