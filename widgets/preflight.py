@@ -13,6 +13,7 @@ from clusterconsole.backends.launch.preview import Finding, Preview, Role
 from clusterconsole.backends.launch.secrets import MASK, masked_command
 from clusterconsole.backends.launch.spec import LaunchSpec
 from clusterconsole.widgets import glyphs, units
+from clusterconsole.widgets.advice import in_console
 from clusterconsole.widgets.ink import Line, joined, labelled
 
 
@@ -50,7 +51,7 @@ def _finding_lines(findings: Iterable[Finding], *, advice: bool = True) -> list[
             [(f"{mark} ", f"label {role}"), (finding.message if passed else finding.text, "dim" * passed), *name]
         )
         if advice and finding.advice:
-            lines.append([("  ", "label"), (finding.advice, "dim")])
+            lines.append([("  ", "label"), (in_console(finding.advice), "dim")])
     return lines
 
 

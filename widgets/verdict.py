@@ -12,6 +12,7 @@ from clusterconsole.backends.jobs.diagnosis.verdict import Verdict, name_ranks
 from clusterconsole.backends.jobs.status import Ending, JobState, JobStatus
 from clusterconsole.backends.jobs.stop import unconfirmed
 from clusterconsole.widgets import glyphs, units
+from clusterconsole.widgets.advice import in_console
 from clusterconsole.widgets.ink import Line, joined
 
 MAX_NODE_WARNINGS = 4
@@ -60,7 +61,7 @@ def job_warnings(job: JobStatus) -> list[Line]:
     texts += [] if job.state.ended else ddp_warnings(ddp_ranks(job))
     if len(texts) > MAX_NODE_WARNINGS:
         texts[MAX_NODE_WARNINGS - 1 :] = [f"and {len(texts) - MAX_NODE_WARNINGS + 1:,} more; the ranks show each node"]
-    return [[(f"{glyphs.WARN[0]} ", "label warn"), (text, "warn")] for text in texts]
+    return [[(f"{glyphs.WARN[0]} ", "label warn"), (in_console(text), "warn")] for text in texts]
 
 
 def cause_note(verdict: Verdict) -> Line:
@@ -81,7 +82,7 @@ def evidence_lines(verdict: Verdict) -> list[Line]:
     if verdict.victims:
         fate = "ended" if verdict.state.ended else "held up"
         lines += _labelled("Victims", [f"{name_ranks(verdict.victims)} {fate} as a result"])
-    lines += _labelled("Next", [verdict.advice] if verdict.advice else [])
+    lines += _labelled("Next", [in_console(verdict.advice)] if verdict.advice else [])
     return lines + _labelled("Warning", verdict.warnings, "warn")
 
 

@@ -12,7 +12,7 @@ from clusterconsole.console.launch_form import FIELDS, YOU, Draft
 from clusterconsole.widgets.ink import text_of
 from clusterconsole.widgets.ranks import rank_states
 from clusterconsole.widgets.variable_names import completions
-from clusterconsole.widgets.verdict import job_headline
+from clusterconsole.widgets.verdict import evidence_lines, job_headline
 
 
 def running(idle_s=0.0, ending=None):
@@ -34,6 +34,24 @@ def running(idle_s=0.0, ending=None):
 )
 def test_the_headline_never_calls_a_stalled_job_running(job, words):
     assert words in text_of(job_headline(job, 300.0, [], brief=True))
+
+
+@pytest.mark.parametrize(
+    ("advice", "shown"),
+    [
+        ("Read it: `clusterconsole logs ab2 --rank 3`.", "Read it: the log of rank 3 (d, then enter, on the job's"),
+        ("Read it with `clusterconsole logs`.", "Read it with the log on the job's screen."),
+        ("Wait. `clusterconsole stacks ab2` has it.", "Wait. The stacks view (S on the job's screen) has it."),
+        ("`clusterconsole stop ab2` ends them.", "Stopping the job (K) ends them."),
+        ("Run `clusterconsole why ab2` again.", "Open the job again."),
+        ("Run `clusterconsole check --pairs`.", "Run Health's deep check (D) of bandwidth to peers."),
+        ("Run `clusterconsole exec -- ls \\1`.", "Run `ls \\1` with ! on Fleet."),
+        ("`clusterconsole check --list` names them.", "`clusterconsole check --list` names them."),
+    ],
+)
+def test_advice_names_a_key_in_place_of_a_command(advice, shown):
+    (line,) = evidence_lines(Verdict("id", JobState.FAILED, advice=advice))
+    assert shown in text_of(line)
 
 
 def test_the_rank_that_stalls_a_job_is_told_from_those_that_wait():
