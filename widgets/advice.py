@@ -24,6 +24,7 @@ _PLACES = {
 def in_console(advice: str) -> str:
     """A command that no key equals stays as it is."""
     advice = re.sub(r"Run `clusterconsole why \w+`", "Open the job", advice)
+    advice = advice.replace("; `clusterconsole logs` has it", "; H reads it")
 
     def place(quote: re.Match[str]) -> str:
         for command, words in _PLACES.items():

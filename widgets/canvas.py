@@ -15,6 +15,17 @@ from textual.widget import Widget
 from clusterconsole.widgets.ink import Ink, Line, fit, text_of, wrap
 
 WHEEL_LINES = 3
+_ALL_PAGES = 10**12
+
+# For a widget that has `action_move` and `action_page`.
+MOVES = (
+    Binding("down,j", "move(1)", "down", show=False, id="list.down"),
+    Binding("up,k", "move(-1)", "up", show=False, id="list.up"),
+    Binding("pagedown,ctrl+d", "page(1)", "page down", show=False, id="list.page_down"),
+    Binding("pageup,ctrl+u", "page(-1)", "page up", show=False, id="list.page_up"),
+    Binding("home,g", f"page(-{_ALL_PAGES})", "top", show=False, id="list.top"),
+    Binding("end,G", f"page({_ALL_PAGES})", "end", show=False, id="list.end"),
+)
 
 
 class Canvas(Widget):
@@ -84,14 +95,7 @@ class TextView(Canvas):
     """Lines of text, as tall as they need unless the stylesheet says otherwise. One that `scrolls` takes focus."""
 
     DEFAULT_CSS = "TextView { height: auto; }"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(1)", "down", show=False, id="list.down"),
-        Binding("up,k", "move(-1)", "up", show=False, id="list.up"),
-        Binding("pagedown,ctrl+d", "page(1)", "page down", show=False, id="list.page_down"),
-        Binding("pageup,ctrl+u", "page(-1)", "page up", show=False, id="list.page_up"),
-        Binding("home,g", "page(-1000000)", "top", show=False, id="list.top"),
-        Binding("end,G", "page(1000000)", "end", show=False, id="list.end"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [*MOVES]
 
     def __init__(
         self,

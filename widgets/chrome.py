@@ -12,7 +12,7 @@ from textual.message import Message
 from textual.widgets import Input
 
 from clusterconsole.widgets.canvas import Canvas
-from clusterconsole.widgets.ink import Line, Span, fit, joined, width_of
+from clusterconsole.widgets.ink import Line, Span, fit, joined, part_at, width_of
 
 SECTIONS = ("fleet", "health", "launch", "jobs")
 
@@ -60,11 +60,8 @@ class TopBar(Canvas):
         return [[*line, *fit(status, width - width_of(line), right=True)]]
 
     def on_click(self, event: events.Click) -> None:
-        x = event.x
-        for section, tab in zip(SECTIONS, self._tabs(self.size.width), strict=True):
-            if (x := x - width_of(tab)) < 0:
-                self.post_message(self.Picked(section))
-                return
+        if section := part_at(event.x, zip(SECTIONS, self._tabs(self.size.width), strict=True)):
+            self.post_message(self.Picked(section))
 
     def _tabs(self, width: int) -> list[list[Span]]:
         """The other screens' names give way to the status."""
@@ -107,11 +104,8 @@ class KeyBar(Canvas):
         return [[span for _, label in self._shown for span in label]]
 
     def on_click(self, event: events.Click) -> None:
-        x = event.x
-        for key, label in self._shown:
-            if (x := x - width_of(label)) < 0:
-                self.app.simulate_key(key)
-                return
+        if key := part_at(event.x, self._shown):
+            self.app.simulate_key(key)
 
 
 class BottomBar(Vertical):

@@ -65,11 +65,11 @@ class HealthMatrix(Table[str]):
         followed = self.current
         self.rows = {row.nodes[0]: row for row in rows}
         healthy = [row for row in rows if row.condition is Condition.OK]
+        unfiltered = sum(len(row.nodes) for row in rows) == len(fleet.nodes)
 
         def label(row: Row) -> str:
-            if len(healthy) == 1 and row is healthy[0] and sum(len(r.nodes) for r in rows) == len(fleet.nodes):
-                return node_set(row.nodes, MAX_SET_WIDTH) if len(rows) == 1 or len(row.nodes) == 1 else "all others"
-            return node_set(row.nodes, MAX_SET_WIDTH)
+            is_rest = unfiltered and len(rows) > 1 and len(healthy) == 1 and row is healthy[0] and len(row.nodes) > 1
+            return "all others" if is_rest else node_set(row.nodes, MAX_SET_WIDTH)
 
         longest = min(32, max([5, *(len(label(row)) for row in rows[:MEASURED_ROWS])]))
         count_width = len(f"{len(fleet.nodes):,}")

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.segment import Segment
@@ -20,6 +21,8 @@ from textual.strip import Strip
 from clusterconsole.backends.plaintext import plain
 from clusterconsole.themes.palettes import Palette
 from clusterconsole.widgets.glyphs import TO_ASCII
+
+T = TypeVar("T")
 
 Span = tuple[str, str]
 # A bare string is a span in the normal colour.
@@ -79,6 +82,14 @@ def text_of(line: Line) -> str:
 
 def width_of(line: Line) -> int:
     return _cells(text_of(line))
+
+
+def part_at(x: int, parts: Iterable[tuple[T, Line]]) -> T | None:
+    """Whose line covers the cell `x`, where the lines stand side by side from 0."""
+    for owner, line in parts if x >= 0 else ():
+        if (x := x - width_of(line)) < 0:
+            return owner
+    return None
 
 
 def restyled(line: Line, role: str) -> list[Span]:

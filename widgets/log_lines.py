@@ -17,7 +17,8 @@ from clusterconsole.backends.jobs.logstore_search import is_error
 from clusterconsole.backends.jobs.logstore_views import LogView, Row
 from clusterconsole.backends.plaintext import MAX_SHOWN_BYTES
 from clusterconsole.widgets import units
-from clusterconsole.widgets.canvas import WHEEL_LINES, Canvas, with_scrollbar
+from clusterconsole.widgets.advice import in_console
+from clusterconsole.widgets.canvas import MOVES, WHEEL_LINES, Canvas, with_scrollbar
 from clusterconsole.widgets.ink import Line, Span, fit, restyled, width_of
 from clusterconsole.widgets.log_text import chopped, highlighted, length_of, log_spans, window
 
@@ -37,12 +38,7 @@ class LogLook:
 
 class LogLines(Canvas, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(1)", "down", show=False, id="list.down"),
-        Binding("up,k", "move(-1)", "up", show=False, id="list.up"),
-        Binding("pagedown,ctrl+d", "page(1)", "page down", show=False, id="list.page_down"),
-        Binding("pageup,ctrl+u", "page(-1)", "page up", show=False, id="list.page_up"),
-        Binding("home,g", "page(-1000000000000)", "top", show=False, id="list.top"),
-        Binding("end,G", "page(1000000000000)", "end", show=False, id="list.end"),
+        *MOVES,
         Binding("right", "sideways(1)", "right, in long lines", show=False, id="list.right"),
         Binding("left", "sideways(-1)", "left", show=False, id="list.left"),
     ]
@@ -191,7 +187,8 @@ class LogLines(Canvas, can_focus=True):
         if number not in self._rows:
             row = self.view.row(number)
             role = "fail" if is_error(row.text) else "warn" if row.note else ""
-            spans = log_spans(b"-- %s --" % row.text if row.note else row.text, role)
+            text = f"-- {in_console(row.text.decode(errors='replace'))} --".encode() if row.note else row.text
+            spans = log_spans(text, role)
             if self.view.hides_frames_of(row):
                 spans.append(("  … enter shows the frames", "dim"))
             if row.cut_bytes:

@@ -15,7 +15,7 @@ from clusterconsole.backends.jobs.logstore_views import ErrorView, LogView, Sour
 from clusterconsole.backends.records import TextEnum
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import Canvas
-from clusterconsole.widgets.ink import Line, Span, fit, joined, width_of
+from clusterconsole.widgets.ink import Line, Span, fit, joined, part_at, width_of
 from clusterconsole.widgets.log_lines import LogLines, LogLook
 from clusterconsole.widgets.panes import Pane
 
@@ -201,10 +201,8 @@ class ViewBar(Canvas):
 
     def on_click(self, event: events.Click) -> None:
         x = event.x - len("LOGS  ") * self._titled
-        for showing in self._pane.choices if x >= 0 else ():
-            if (x := x - width_of(self._tab(showing))) < 0:
-                self._pane.choose(showing)
-                return
+        if showing := part_at(x, ((showing, self._tab(showing)) for showing in self._pane.choices)):
+            self._pane.choose(showing)
 
     @property
     def _titled(self) -> bool:

@@ -6,7 +6,7 @@ from textual import events
 from textual.message import Message
 
 from clusterconsole.widgets import glyphs
-from clusterconsole.widgets.ink import Line, joined, spread, width_of
+from clusterconsole.widgets.ink import Line, joined, part_at, spread, width_of
 from clusterconsole.widgets.map_cells import Cells
 from clusterconsole.widgets.map_scene import METRICS, Scene
 from clusterconsole.widgets.node_map import NodeMap
@@ -39,11 +39,9 @@ class MapPane(Pane):
     def on_click(self, event: events.Click) -> None:
         if event.screen_y == self.content_region.y:
             x = event.screen_x - self.content_region.x - _NOTE_STARTS
-            for metric in METRICS if x >= 0 else ():
-                if (x := x - len(metric) - 1) < 0:
-                    self.metric = metric
-                    self.post_message(self.Changed())
-                    return
+            if metric := part_at(x, ((metric, [metric, " "]) for metric in METRICS)):
+                self.metric = metric
+                self.post_message(self.Changed())
 
     def _write_title(self) -> None:
         scene, plan, room = self.map.scene, self.map.plan, self._width - _NOTE_STARTS

@@ -8,7 +8,7 @@ from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample
 from clusterconsole.backends.state import HISTORY_S, NodeState, Reading
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.node_text import device_fault, shares
-from clusterconsole.widgets.table import GUTTER, Cell, Column, Table, faded
+from clusterconsole.widgets.table import Cell, Column, Table, faded, spare_width
 
 LEAST_SPARK = 4
 LINKS_FROM_WIDTH = 72
@@ -20,10 +20,6 @@ def _spark(history: Sequence[float | None], width: int) -> Cell:
 
 def _spark_title(width: int) -> str:
     return "last minute" if width >= 12 else "1 min" if width >= 6 else ""
-
-
-def _spare(columns: Sequence[Column], width: int) -> int:
-    return width - GUTTER - sum(column.width + column.gap for column in columns) + columns[-1].gap
 
 
 def _port_name(port: IbPort) -> str:
@@ -120,7 +116,9 @@ class GpuTable(Table[int]):
 
     @staticmethod
     def has_room_for(ports: Sequence[IbPort], width: int) -> bool:
-        return _spare([*_gpu_columns(LEAST_SPARK, LEAST_SPARK, True), *_port_columns(ports, LEAST_SPARK)], width) >= 0
+        return (
+            spare_width([*_gpu_columns(LEAST_SPARK, LEAST_SPARK, True), *_port_columns(ports, LEAST_SPARK)], width) >= 0
+        )
 
     def show_gpus(
         self, node: NodeState, reading: Reading | None, live: bool, ports: Sequence[IbPort], width: int
@@ -132,9 +130,9 @@ class GpuTable(Table[int]):
         def columns(spark: int, bar: int) -> list[Column]:
             return [*_gpu_columns(spark, bar, links), *(_port_columns(ports, spark) if ports else ())]
 
-        spare = max(0, _spare(columns(LEAST_SPARK, LEAST_SPARK), width))
+        spare = max(0, spare_width(columns(LEAST_SPARK, LEAST_SPARK), width))
         spark = min(HISTORY_S, LEAST_SPARK + spare * 4 // 5 // (2 if ports else 1))
-        bar = min(30, LEAST_SPARK + max(0, _spare(columns(spark, LEAST_SPARK), width)))
+        bar = min(30, LEAST_SPARK + max(0, spare_width(columns(spark, LEAST_SPARK), width)))
         self.columns = columns(spark, bar)
 
         def cells(place: int) -> list[Cell]:
@@ -150,7 +148,7 @@ class PortTable(Table[int]):
         super().__init__(id="port-table")
 
     def show_ports(self, ports: Sequence[IbPort], reading: Reading | None, live: bool, width: int) -> None:
-        spark = max(LEAST_SPARK, min(HISTORY_S, _spare(_port_columns(ports, 0), width - 2)))
+        spark = max(LEAST_SPARK, min(HISTORY_S, spare_width(_port_columns(ports, 0), width - 2)))
         self.columns = _port_columns(ports, spark)
 
         def cells(place: int) -> list[Cell]:

@@ -9,7 +9,7 @@ from textual.containers import Container, Vertical
 from textual.widget import Widget
 
 from clusterconsole.widgets.canvas import Canvas
-from clusterconsole.widgets.ink import Line, Span, fit, width_of
+from clusterconsole.widgets.ink import Line, Span, fit, part_at, width_of
 
 # The columns that a pane's accent bar and its margin take.
 PANE_EDGES = 2
@@ -89,12 +89,9 @@ class DeckTabs(Canvas):
         return [[*line, *fit(note, width - width_of(line), right=True)]]
 
     def on_click(self, event: events.Click) -> None:
-        x = event.x - self.gutter.left
-        for pane in self._deck.panes:
-            if (x := x - width_of(_tab(pane))) < 0:
-                self._deck.bring_forward(pane)
-                pane.focus_inside()
-                return
+        if pane := part_at(event.x - self.gutter.left, ((pane, _tab(pane)) for pane in self._deck.panes)):
+            self._deck.bring_forward(pane)
+            pane.focus_inside()
 
 
 def _tab(pane: Pane) -> list[Span | str]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from textual import events
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.geometry import Size
 from textual.message import Message
 
-from clusterconsole.widgets.canvas import WHEEL_LINES, Canvas, with_scrollbar
+from clusterconsole.widgets.canvas import MOVES, WHEEL_LINES, Canvas, with_scrollbar
 from clusterconsole.widgets.glyphs import MARK
 from clusterconsole.widgets.ink import Line, Span, fit, merged, restyled, spans, wrap
 
@@ -31,6 +31,11 @@ class Column:
     gap: int = 2
 
 
+def spare_width(columns: Sequence[Column], width: int) -> int:
+    """What the columns of a fixed width leave over."""
+    return width - GUTTER - sum(column.width + column.gap for column in columns) + columns[-1].gap
+
+
 def faded(cells: Sequence[Cell]) -> list[Cell]:
     """As stale values look."""
     return [
@@ -43,14 +48,7 @@ class Table(Canvas, Generic[K], can_focus=True):
     """A row with fewer cells than there are columns lets its last cell run to the edge."""
 
     DEFAULT_CSS = "Table { height: 1fr; }"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(1)", "down", show=False, id="list.down"),
-        Binding("up,k", "move(-1)", "up", show=False, id="list.up"),
-        Binding("pagedown,ctrl+d", "page(1)", "page down", show=False, id="list.page_down"),
-        Binding("pageup,ctrl+u", "page(-1)", "page up", show=False, id="list.page_up"),
-        Binding("home,g", "page(-1000000)", "top", show=False, id="list.top"),
-        Binding("end,G", "page(1000000)", "end", show=False, id="list.end"),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [*MOVES]
 
     @dataclass
     class Event(Message):
@@ -113,7 +111,7 @@ class Table(Canvas, Generic[K], can_focus=True):
         super().redraw()
 
     def widths(self, width: int) -> list[int]:
-        spare = width - GUTTER - sum(column.width + column.gap for column in self.columns) + self.columns[-1].gap
+        spare = spare_width(self.columns, width)
         flexible = sum(not column.width for column in self.columns)
         return [column.width or max(1, spare // flexible) for column in self.columns]
 

@@ -43,6 +43,7 @@ def test_the_headline_never_calls_a_stalled_job_running(job, words):
         ("Read it with `clusterconsole logs`.", "Read it with the log on the job's screen."),
         ("Wait. `clusterconsole stacks ab2` has it.", "Wait. The stacks view (S on the job's screen) has it."),
         ("`clusterconsole stop ab2` ends them.", "Stopping the job (K) ends them."),
+        ("Some is left out; `clusterconsole logs` has it", "Some is left out; H reads it"),
         ("Run `clusterconsole why ab2` again.", "Open the job again."),
         ("Run `clusterconsole check --pairs`.", "Run Health's deep check (D) of bandwidth to peers."),
         ("Run `clusterconsole exec -- ls \\1`.", "Run `ls \\1` with ! on Fleet."),
