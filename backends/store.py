@@ -14,6 +14,7 @@ from clusterconsole.backends.plaintext import one_line
 
 FORMAT = 1
 MAX_EVENTS_A_NODE = 1000
+REPEAT_FAILURES = 2
 MAX_TEXT_LENGTH = 1000
 
 # A check that fails this soon after a job blamed the node has found that same fault.
@@ -59,6 +60,10 @@ class Tally:
     exclusions: int
     outages: int
     last: Event
+
+    @property
+    def is_repeat_offender(self) -> bool:
+        return self.failures >= REPEAT_FAILURES
 
 
 class History:

@@ -29,7 +29,7 @@ from clusterconsole.backends.config import load_settings
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.plaintext import plain
 from clusterconsole.backends.state import FleetState
-from clusterconsole.console import screens
+from clusterconsole.console import dialogs, screens
 from clusterconsole.console.appearance import Appearance
 from clusterconsole.console.deep_run import DeepRun
 from clusterconsole.console.dialogs.base import Dialog
@@ -38,6 +38,7 @@ from clusterconsole.console.keys import checked_keymap
 from clusterconsole.console.palette import Commands
 from clusterconsole.console.screens.base import ConsoleScreen
 from clusterconsole.console.typeahead import Typeahead
+from clusterconsole.widgets.advice import in_console
 from clusterconsole.widgets.chrome import SECTIONS
 from clusterconsole.widgets.ink import Ink
 
@@ -139,7 +140,7 @@ class ConsoleApp(App[None]):
             try:
                 await work()
             except ClusterConsoleError as error:
-                self.notify(str(error), title=f"Could not {what}", severity="error")
+                self.notify(in_console(str(error)), title=f"Could not {what}", severity="error")
             except Exception as error:
                 self.log.error(traceback.format_exc())
                 self.notify(f"{type(error).__name__}: {error}", title=f"Could not {what}", severity="error")
@@ -220,8 +221,9 @@ class ConsoleApp(App[None]):
     def _remap_keys(self) -> list[str]:
         if not self.keymap:
             return []
-        for module in pkgutil.iter_modules(screens.__path__):
-            importlib.import_module(f"{screens.__name__}.{module.name}")
+        for package in (screens, dialogs):
+            for module in pkgutil.iter_modules(package.__path__):
+                importlib.import_module(f"{package.__name__}.{module.name}")
         self.keymap, problems = checked_keymap(self.keymap)
         self.set_keymap(self.keymap)
         return problems

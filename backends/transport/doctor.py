@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clusterconsole.backends.transport.pool import SessionPool
-from clusterconsole.backends.transport.session import NodeSession
+from clusterconsole.backends.transport.session import PING_TIMEOUT_S, NodeSession
 from clusterconsole.backends.transport.target import NodeDown, NodeError, Step
 
 
@@ -31,10 +31,12 @@ class Examination:
 
 
 async def examine(pool: SessionPool, names: Sequence[str]) -> list[Examination]:
-    async def itself(session: NodeSession) -> NodeSession:
+    async def answering(session: NodeSession) -> NodeSession:
+        # The console's session may be an old one, to a node that has frozen since.
+        await session.call("serve.ping", timeout_s=PING_TIMEOUT_S)
         return session
 
-    return [_examination(pool, name, outcome) for name, outcome in (await pool.each(names, itself)).items()]
+    return [_examination(pool, name, outcome) for name, outcome in (await pool.each(names, answering)).items()]
 
 
 def _examination(pool: SessionPool, name: str, outcome: NodeSession | NodeError) -> Examination:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -41,20 +40,8 @@ def doctor_command(nodes: NodeOptions, as_json: bool) -> int:
 
 
 def _show(examinations: Sequence[Examination]) -> None:
-    from clusterconsole.backends.hosts.nodeset import fold
+    from clusterconsole.console.doctor_report import TITLES, findings, row
 
-    rows = [(e.name, e.status, e.step, e.transport, e.address, e.via, e.python_version) for e in examinations]
-    show_table(("NODE", "STATUS", "FAILED STEP", "TRANSPORT", "ADDRESS", "VIA", "PYTHON"), rows)
-    slower: dict[str, list[str]] = defaultdict(list)
-    failed: dict[tuple[str, str | None], list[str]] = defaultdict(list)
-    for examination in examinations:
-        if examination.needs_ssh_for:
-            slower[examination.needs_ssh_for].append(examination.name)
-        if examination.step:
-            failed[f"{examination.step}: {examination.error}", examination.advice].append(examination.name)
-    for feature, names in slower.items():
-        show(f"\n{fold(names)}: through the system's ssh, for {feature}")
-    for (problem, advice), names in failed.items():
-        show(f"\n{fold(names)}: {problem}", "fail")
-        show(f"  {advice or 'For the whole story, run this again with -o LogLevel=DEBUG2.'}")
-    show(f"\n{len(examinations) - sum(map(len, failed.values()))} of {len(examinations)} nodes can be used.")
+    show_table(TITLES, [row(examination) for examination in examinations])
+    for text, role in findings(examinations):
+        show(text, role)

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from clusterconsole.backends.hosts.host import Exclusion, Selection
     from clusterconsole.backends.transport.slurm import Drain
 
-REPEAT_FAILURES = 2
-
 _Targets = list[tuple[list[str], tuple[int, ...]]]
 
 
@@ -176,7 +174,7 @@ async def _show_offenders(nodes: NodeOptions, start: float, since: str, as_json:
     index = HostIndex(nodes.selection().hosts, nodes.ssh_port) if _names_nodes(nodes) else None
     async with _offline(nodes) as cluster:
         tallies = [tally for tally in await cluster.triage.tallies(start) if not index or index.find(tally.node)]
-    repeats = {tally.node for tally in tallies if tally.failures >= REPEAT_FAILURES}
+    repeats = {tally.node for tally in tallies if tally.is_repeat_offender}
     if as_json:
         entries = [
             {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -16,6 +16,9 @@ from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.chrome import KeyBar
 from clusterconsole.widgets.ink import Line
 
+if TYPE_CHECKING:
+    from clusterconsole.console.app import ConsoleApp
+
 T = TypeVar("T")
 
 
@@ -27,6 +30,10 @@ class Dialog(ModalScreen[T | None]):
     def __init__(self, heading: str, *, classes: str | None = None) -> None:
         super().__init__(classes=classes)
         self.heading = heading
+
+    @property
+    def console_app(self) -> ConsoleApp:
+        return cast("ConsoleApp", self.app)
 
     def compose(self) -> ComposeResult:
         with Vertical(id="dialog"):

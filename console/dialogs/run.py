@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from clusterconsole.backends.cluster.folding import OutputGroup, fold_results
+from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.hosts.exclusions import parse_duration
 from clusterconsole.backends.plaintext import plain
 from clusterconsole.backends.state import NodeState
 from clusterconsole.console.dialogs.base import Dialog, field
@@ -23,7 +25,6 @@ from clusterconsole.widgets.run_output import output_lines, output_text
 
 if TYPE_CHECKING:
     from clusterconsole.backends.cluster.shell import CommandResult
-    from clusterconsole.console.app import ConsoleApp
 
 FRAME_S = 0.3
 
@@ -51,6 +52,7 @@ class RunCommand(Dialog[None]):
         super().__init__(f"Run on {named(self._names)}", classes="-large")
         self._warnings = work_warnings(nodes)
         self._entry = Input(placeholder="for the nodes' shell, as in  nvidia-smi -L | wc -l")
+        self._limit = Input(placeholder="none; or end it on a node after 30s, 5m, 1h")
         self._progress = TextView(id="progress")
         self._output = TextView(scrolls=True, id="output")
         self._groups: Sequence[OutputGroup] = ()
@@ -58,27 +60,31 @@ class RunCommand(Dialog[None]):
         self._diffs = True
         self._recalled = 0
 
-    @property
-    def console_app(self) -> ConsoleApp:
-        return cast("ConsoleApp", self.app)
-
     def compose_body(self) -> ComposeResult:
         yield TextView([*self._warnings, []] if self._warnings else [], id="about")
         yield field("Command", self._entry)
+        yield field("Limit", self._limit)
         yield self._progress
         yield self._output
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         """A second enter, meant for nothing, must not run the command again."""
         if action in ("submit", "recall"):
-            return self.focused is self._entry and (not self._call or self._call.done())
+            fields = (self._entry, self._limit) if action == "submit" else (self._entry,)
+            return self.focused in fields and (not self._call or self._call.done())
         return bool(self._groups) if action in ("diffs", "copy", "save") else True
 
     def action_submit(self) -> None:
+        try:
+            timeout_s = _seconds(self._limit.value.strip())
+        except InputError:
+            self._progress.show([[("The limit is not a length of time, such as 30s or 5m.", "fail")]])
+            self.set_focus(self._limit)
+            return
         if command := self._entry.value.strip():
             commands, self._recalled = self.console_app.commands, 0
             commands[:] = [*(earlier for earlier in commands if earlier != command), command]
-            self.console_app.attempt("run the command", partial(self._run, command), owner=self, group="run")
+            self.console_app.attempt("run the command", partial(self._run, command, timeout_s), owner=self, group="run")
             self.set_focus(self._output)
 
     def action_recall(self, step: int) -> None:
@@ -111,11 +117,13 @@ class RunCommand(Dialog[None]):
         if not self.interrupt():
             super().action_cancel()
 
-    async def _run(self, command: str) -> None:
+    async def _run(self, command: str, timeout_s: float | None) -> None:
         results: list[CommandResult] = []
         running = self._call = asyncio.create_task(
             self.console_app.backend.call(
-                lambda cluster: cluster.shell.run(command, self._names, merge_stderr=True, on_result=results.append)
+                lambda cluster: cluster.shell.run(
+                    command, self._names, timeout_s=timeout_s, merge_stderr=True, on_result=results.append
+                )
             )
         )
         shown = -1
@@ -149,3 +157,10 @@ class RunCommand(Dialog[None]):
         line += [(f" · {failed:,} failed", "fail")] * bool(failed)
         line += [(f" · output cut short on {cut:,}", "warn")] * bool(cut)
         self._progress.show([line])
+
+
+def _seconds(limit: str) -> float | None:
+    """As for `exec -u`, a bare number is seconds, and 0 is no limit."""
+    if limit in ("", "0"):
+        return None
+    return parse_duration(f"{limit}s" if limit.replace(".", "").isdigit() else limit)

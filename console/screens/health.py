@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
+from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.health.result import CheckResult
 from clusterconsole.backends.overview.listing import Listing
 from clusterconsole.backends.overview.matrix import Folder, Row
@@ -22,9 +26,9 @@ from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.evidence import CheckTable, evidence_lines, tally, verdict_lines
 from clusterconsole.widgets.fleet_summary import counts_lines
 from clusterconsole.widgets.health_matrix import HealthMatrix
-from clusterconsole.widgets.ink import Line, joined, spread
+from clusterconsole.widgets.ink import Line, joined, labelled, spread
 from clusterconsole.widgets.node_filter import NodeFilter
-from clusterconsole.widgets.node_text import node_set
+from clusterconsole.widgets.node_text import named, node_set, work_warnings
 from clusterconsole.widgets.panes import PANE_EDGES, Deck, Pane
 
 if TYPE_CHECKING:
@@ -40,11 +44,14 @@ class HealthScreen(MarkingScreen):
         "several checks and shows the worst; enter spreads it out. Checks that apply to no node have no column."
     )
     AUTO_FOCUS = "HealthMatrix"
+    CHANGES = MarkingScreen.CHANGES | {"exclude_failed"}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "open", id="nodes.open", tooltip="Spread out a shared column, or open the nodes"),
         Binding("b", "fold", "unfold", id="health.fold", tooltip="A row for each node, or fold again"),
         Binding("slash", "filter", "filter", id="fleet.filter", tooltip="Filter the nodes, as on the fleet screen"),
         Binding("p", "profile", "profile", id="health.profile", tooltip="Choose what the nodes are expected to have"),
+        Binding("P", "save_profile", "Save a healthy node as a profile", show=False, id="health.save_profile"),
+        Binding("F", "exclude_failed", "Exclude every node that fails", show=False, id="health.exclude_failed"),
     ]
     KEY_ORDER = (
         *("nodes.open", "nodes.exclude", "nodes.recheck", "nodes.deep", "health.fold", "nodes.export"),
@@ -160,6 +167,42 @@ class HealthScreen(MarkingScreen):
                 await self.backend.call(_recheck_what_answers)
 
         self.attempt("use the profile", choose)
+
+    def action_save_profile(self) -> None:
+        self.act("save the profile", self._save_profile)
+
+    def action_exclude_failed(self) -> None:
+        self.console_app.attempt("exclude the failed nodes", self._exclude_failed)
+
+    async def _save_profile(self, nodes: Sequence[NodeState]) -> None:
+        from clusterconsole.backends.health.profiles.saving import model_of, refuse_to_replace, save_profile
+
+        if not (model := model_of(node.health for node in nodes if node.health and not node.error)):
+            raise ClusterConsoleError("It takes a healthy node.", "Move the cursor to one, or mark one.")
+        lines = [[(f"On this machine. Load it with p to judge every node by {model.name}.", "dim")]]
+        text = await self.ask(AskText(f"Save {model.name} as a profile", lines, value="profile.yaml"))
+        if not text or not text.strip():
+            return
+        path = Path(os.path.expanduser(text.strip())).absolute()
+        await asyncio.to_thread(refuse_to_replace, path)
+        if not path.exists() or await self.confirm("Replace the file?", [[str(path)]], "Replace"):
+            await asyncio.to_thread(save_profile, path, [model])
+            self.notify(f"Saved {model.name} as the profile {path}")
+
+    async def _exclude_failed(self) -> None:
+        healths = [node.health for node in self.fleet.nodes.values() if node.health and not node.error]
+
+        async def failures(cluster: Cluster) -> dict[str, str]:
+            reasons = await cluster.triage.not_yet_excluded(await cluster.triage.failures(healths))
+            cluster.triage.refuse_mass_action(reasons, "exclude")
+            return reasons
+
+        if not (reasons := await self.backend.call(failures)):
+            self.notify("No node that is in use fails a check.")
+            return
+        lines = [*work_warnings(self.fleet.nodes[name] for name in reasons), *labelled(reasons.items())]
+        if await self.confirm(f"Exclude {named(list(reasons))}?", lines, "Exclude", danger=False):
+            await self.change_exclusions("Excluded", lambda cluster: cluster.triage.auto_exclude(reasons))
 
     async def _read_profile(self) -> None:
         profile = await self.backend.call(lambda cluster: cluster.health.profile)

@@ -1,4 +1,4 @@
-"""Stop and relaunch, as the list of jobs and one job's screen both offer them."""
+"""Stop, relaunch and delete, as the list of jobs and one job's screen offer them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from clusterconsole.backends.cluster.facade import Cluster
+from clusterconsole.backends.cluster.prune import Pruned, prune
 from clusterconsole.backends.errors import ClusterConsoleError
+from clusterconsole.backends.hosts.exclusions import parse_duration
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.status import JobStatus
 from clusterconsole.backends.jobs.stop import unconfirmed
 from clusterconsole.backends.launch.preview import Finding, Preview
+from clusterconsole.backends.state import JobBrief
+from clusterconsole.console.dialogs.setting import AskValid
 from clusterconsole.console.screens.base import ConsoleScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.ink import Line, labelled
@@ -65,6 +69,40 @@ async def stop_job(screen: ConsoleScreen, job_id: str) -> None:
 
     # Leaving the screen must not leave the job half stopped. A kill takes over from the stop that it cuts short.
     app.attempt(f"stop {job.name}", stop, group=f"stop {job_id}")
+
+
+async def prune_jobs(screen: ConsoleScreen) -> None:
+    about = "Delete the jobs that ended at least this long ago, such as 12h or 30d. They are named first."
+    if (age_s := await screen.ask(AskValid("Prune old jobs", about, "30d", parse_duration))) is None:
+        return
+    before = time.time() - age_s
+    if old := [job for job in screen.fleet.jobs if job.state.ended and (job.ended_at or job.created_at) <= before]:
+        await delete_jobs(screen, old)
+    else:
+        screen.notify("No job is that old.")
+
+
+async def delete_jobs(screen: ConsoleScreen, jobs: Sequence[JobBrief]) -> None:
+    lines = [
+        [("Logs and job folders go for good, on the nodes and here.", "warn")],
+        [],
+        *labelled((job.id, f"{job.name}, {job.state}, on {fold(job.nodes)}") for job in jobs),
+    ]
+    if not await screen.confirm(f"Delete {units.count(len(jobs), 'job')}?", lines, "Delete"):
+        return
+
+    async def delete(cluster: Cluster) -> list[Pruned]:
+        results = [await prune(cluster.jobs, job.id) for job in jobs]
+        await cluster.monitor.read_jobs()
+        return results
+
+    results = await screen.backend.call(delete)
+    screen.console_app.redraw()
+    if deleted := sum(not result.problem for result in results):
+        freed_mb = sum(result.freed_bytes for result in results) / 1e6
+        screen.notify(f"Deleted {units.count(deleted, 'job')}, and freed {freed_mb:,.1f} MB.")
+    if problems := [f"{result.id}: {result.problem}" for result in results if result.problem]:
+        raise ClusterConsoleError("\n".join(problems))
 
 
 async def relaunch_job(screen: ConsoleScreen, job_id: str) -> JobStatus | None:

@@ -18,7 +18,15 @@ from clusterconsole.backends.state import JobBrief
 from clusterconsole.console.dialogs.base import AskText
 from clusterconsole.console.screens.base import ConsoleScreen
 from clusterconsole.console.screens.job import JobScreen
-from clusterconsole.console.screens.job_actions import RELAUNCH, once, relaunch_job, stop_job, under_way
+from clusterconsole.console.screens.job_actions import (
+    RELAUNCH,
+    delete_jobs,
+    once,
+    prune_jobs,
+    relaunch_job,
+    stop_job,
+    under_way,
+)
 from clusterconsole.console.screens.logfile import LogfileScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
@@ -60,13 +68,15 @@ class JobsScreen(ConsoleScreen):
     SECTION = NAME = "jobs"
     ABOUT = "The jobs on these nodes, newest first, whichever console or command started them."
     AUTO_FOCUS = "Table"
-    CHANGES = frozenset({"stop", "relaunch"})
+    CHANGES = frozenset({"stop", "relaunch", "delete", "prune"})
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "open", id="jobs.open", tooltip="The job's ranks, verdict and logs"),
         Binding("K", "stop", "stop", id="job.stop", tooltip="Stop the job on every node"),
         Binding("R", "relaunch", "relaunch", id="job.relaunch", tooltip="Relaunch, with a spare for a blamed node"),
         Binding("slash", "filter", "filter", id="jobs.filter", tooltip="Filter by name, id, state, node or cause"),
         Binding("l", "file", "follow a file", id="jobs.file", tooltip="Follow a log file on the marked nodes, or all"),
+        Binding("x", "delete", "delete", id="jobs.delete", tooltip="Delete this ended job's logs and folders"),
+        Binding("P", "prune", "prune", id="jobs.prune", tooltip="Prune: delete the logs and folders of old jobs"),
         Binding("y", "copy", "Copy the job's id", show=False, id="jobs.copy"),
     ]
 
@@ -119,7 +129,8 @@ class JobsScreen(ConsoleScreen):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         job = self._current
-        possible = {"open": job, "copy": job, "stop": job and not job.state.ended, "relaunch": job and job.state.ended}
+        ended = job and job.state.ended
+        possible = {"open": job, "copy": job, "stop": job and not ended, "relaunch": ended, "delete": ended}
         return super().check_action(action, parameters) and (bool(possible.get(action, True)) or None)
 
     def clear(self) -> bool:
@@ -155,6 +166,13 @@ class JobsScreen(ConsoleScreen):
 
         job = self._current
         once(self, RELAUNCH, relaunch)
+
+    def action_delete(self) -> None:
+        if job := self._current:
+            self.console_app.attempt("delete the job", lambda: delete_jobs(self, [job]))
+
+    def action_prune(self) -> None:
+        self.console_app.attempt("delete the old jobs", lambda: prune_jobs(self))
 
     def action_filter(self) -> None:
         async def ask() -> None:

@@ -27,6 +27,7 @@ from clusterconsole.widgets.node_text import named
 
 if TYPE_CHECKING:
     from clusterconsole.backends.cluster.facade import Cluster
+    from clusterconsole.backends.transport.doctor import Examination
 
 SSH_FAILED = 255
 
@@ -45,7 +46,9 @@ class NodeActionsScreen(ConsoleScreen):
         Binding("s", "shell", "shell", id="nodes.shell", tooltip="Shell on the node"),
         Binding("l", "logs", "logs", id="nodes.logs", tooltip="Logs of the job there, or follow a file"),
         Binding("D", "deep", "deep checks", id="nodes.deep", tooltip="Deep checks: start or stop them"),
-        Binding("C", "send", "Copy a file or a folder to the nodes", show=False, id="nodes.send"),
+        Binding("d", "doctor", "doctor", id="nodes.doctor", tooltip="Doctor: which step of reaching the nodes fails"),
+        Binding("H", "history", "History: rank the nodes by how often they failed", show=False, id="nodes.history"),
+        Binding("C", "send", "Copy files and folders to the nodes", show=False, id="nodes.send"),
         Binding("y", "copy", "Copy the names as a node set", show=False, id="nodes.copy"),
         Binding("ctrl+s", "export", "export", id="nodes.export", tooltip="Export a health report as Markdown"),
     ]
@@ -79,6 +82,21 @@ class NodeActionsScreen(ConsoleScreen):
         from clusterconsole.console.dialogs.run import RunCommand
 
         self.act("run a command", lambda nodes: self.ask(RunCommand(nodes)))
+
+    def action_doctor(self) -> None:
+        from clusterconsole.console.dialogs.doctor import Doctor
+
+        if names := list(self.targets()):
+            self.app.push_screen(Doctor(names, partial(self.backend.call, partial(_examine, names))))
+
+    def action_history(self) -> None:
+        from clusterconsole.console.dialogs.history import History
+
+        async def show() -> None:
+            if name := await self.ask(History()):
+                self.app.call_later(self.console_app.open_node, name)
+
+        self.attempt("show the history", show)
 
     def action_send(self) -> None:
         self.act("copy", self._send)
@@ -125,7 +143,7 @@ class NodeActionsScreen(ConsoleScreen):
     async def exclude(self, nodes: Sequence[NodeState], gpu: int | None = None) -> None:
         if wish := await self.ask(Exclude(nodes, self._likely_reason(nodes, gpu), gpu)):
             reason, gpus, expires_at = wish
-            await self._triage(
+            await self.change_exclusions(
                 "Excluded",
                 lambda cluster: cluster.triage.exclude(_names(nodes), reason, gpus=gpus, expires_at=expires_at),
             )
@@ -142,9 +160,9 @@ class NodeActionsScreen(ConsoleScreen):
         if failing := [node.name for node in nodes if node.exclusions and node.health and node.health.failed]:
             lines += [[], [(f"A check still fails on {named(failing)}.", "warn")]]
         if await self.confirm("Let launches use these again?", lines, "Include", danger=False):
-            await self._triage("Included", lambda cluster: cluster.triage.include(names, gpus=gpus))
+            await self.change_exclusions("Included", lambda cluster: cluster.triage.include(names, gpus=gpus))
 
-    async def _triage(self, done: str, change: Callable[[Cluster], Awaitable[Sequence[Exclusion]]]) -> None:
+    async def change_exclusions(self, done: str, change: Callable[[Cluster], Awaitable[Sequence[Exclusion]]]) -> None:
         changed = await self.backend.call(change)
         await self.backend.call(lambda cluster: cluster.monitor.read_exclusions())
         self.console_app.redraw()
@@ -170,11 +188,13 @@ class NodeActionsScreen(ConsoleScreen):
         names = _names(nodes)
         if not (paths := await self.ask(CopyFiles(names))):
             return
-        self.notify(f"Copying {paths[0]}.")
-        outcomes = await self.backend.call(lambda cluster: cluster.shell.copy([paths[0]], paths[1], names))
+        sources, destination = paths
+        what = sources[0] if len(sources) == 1 else f"{sources[0]} and {len(sources) - 1:,} more"
+        self.notify(f"Copying {what}.")
+        outcomes = await self.backend.call(lambda cluster: cluster.shell.copy(sources, destination, names))
         if failed := {name: error for name, error in outcomes.items() if error}:
             raise ClusterConsoleError(f"It failed on {named(list(failed))}.", str(next(iter(failed.values()))))
-        self.notify(f"Copied {paths[0]} to {named(names)}.")
+        self.notify(f"Copied {what} to {named(names)}.")
 
     async def _start_deep(self, nodes: Sequence[NodeState]) -> None:
         if not (checks := await self.ask(ChooseDeepChecks(nodes))):
@@ -206,6 +226,13 @@ class NodeActionsScreen(ConsoleScreen):
             raise ClusterConsoleError(trouble)
 
 
+async def _examine(names: Sequence[str], cluster: Cluster) -> list[Examination]:
+    from clusterconsole.backends.transport.doctor import examine
+
+    cluster.pool.ask_again()
+    return await examine(cluster.pool, names)
+
+
 def _hand_over_the_terminal(argv: Sequence[str], name: str) -> str | None:
     """Returns what went wrong: an exception would leave the console suspended."""
     # Ctrl-C is meant for the shell. Unlike SIG_IGN, a handler is not inherited.
@@ -213,7 +240,7 @@ def _hand_over_the_terminal(argv: Sequence[str], name: str) -> str | None:
     try:
         print(f"A shell on {name}. Leave it with exit to return to the console.", flush=True)
         if subprocess.call(argv) == SSH_FAILED:
-            return f"ssh ended with an error. `clusterconsole doctor -w {name}` says which step fails."
+            return "ssh ended with an error. The doctor (d) says which step fails."
     except OSError as error:
         return f"cannot run {argv[0]}: {error.strerror}"
     finally:

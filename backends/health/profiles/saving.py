@@ -31,14 +31,19 @@ def refuse_to_replace(path: Path) -> None:
     except InputError:
         keys = None
     if not keys or "format" not in keys or not keys <= _described(NodeFacts(0)).keys():
-        advice = "Give --save-profile another name, or delete the file."
+        advice = "Choose another name, or delete the file."
         raise InputError("this is not a saved profile, or has been added to, so it is kept", advice, source=str(path))
 
 
-def save_profile(path: Path, healths: Iterable[NodeHealth]) -> str:
-    """From the first node that passed, or else only warned. Gives its name."""
+def model_of(healths: Iterable[NodeHealth]) -> NodeHealth | None:
+    """The first node that passed, or else only warned."""
     good = [health for health in healths if health.status in (NodeStatus.PASS, NodeStatus.WARN)]
-    model = min(good, key=lambda health: health.status is not NodeStatus.PASS, default=None)
+    return min(good, key=lambda health: health.status is not NodeStatus.PASS, default=None)
+
+
+def save_profile(path: Path, healths: Iterable[NodeHealth]) -> str:
+    """Gives the name of the node that it describes."""
+    model = model_of(healths)
     if not model or not model.facts:
         raise ClusterConsoleError("no profile was saved, as no node is healthy", "Name a good node with -w.")
     text = yaml.safe_dump(_pruned(_described(model.facts)), sort_keys=False, default_flow_style=None, width=120)
