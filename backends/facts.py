@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from clusterconsole.backends.records import MalformedRecord
 
@@ -228,8 +228,7 @@ class NodeFacts:
         return all(found is None for found in lists) and not any(values)
 
 
-@dataclass(frozen=True, slots=True)
-class GpuSample:
+class GpuSample(NamedTuple):
     index: int
     utilization_pct: float | None = None
     memory_used_bytes: int | None = None
@@ -238,8 +237,7 @@ class GpuSample:
     lost: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class IbSample:
+class IbSample(NamedTuple):
     device: str
     port: int
     active: bool | None = None

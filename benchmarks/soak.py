@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.figures import BenchmarkError, Figure
 from benchmarks.rig import RANKS, Rig
-from benchmarks.terminal import ESCAPE, Terminal, on, simulated
+from benchmarks.terminal import Terminal, on, simulated
 from benchmarks.usage import open_files, resident_mb
 from clusterconsole.backends.demo.cluster import DemoCluster
 
@@ -44,7 +44,7 @@ def _round(rig: Rig, demo: DemoCluster, console: Terminal, number: int) -> None:
     rig.run(on(demo, "launch", *options, RANKS / "chatter.py", 5000, 1000))
     console.press("4", f"round{number}x")
     console.press("g\r", " line ")
-    for keys in (ESCAPE, "2", "3", ESCAPE, "1", "\r", ESCAPE):
+    for keys in "4231\r1":
         time.sleep(1)
         console.press(keys)
     os.kill(_agent(demo, demo.names[-1]), signal.SIGKILL)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import importlib
 import os
 import pkgutil
@@ -31,6 +30,7 @@ from clusterconsole.backends.plaintext import plain
 from clusterconsole.backends.state import FleetState
 from clusterconsole.console import dialogs, screens
 from clusterconsole.console.appearance import Appearance
+from clusterconsole.console.collector import Collector
 from clusterconsole.console.deep_run import DeepRun
 from clusterconsole.console.dialogs.base import Dialog
 from clusterconsole.console.dialogs.ssh import DialogAsker
@@ -93,6 +93,7 @@ class ConsoleApp(App[None]):
         # What the user has run on nodes, oldest first.
         self.commands: list[str] = []
         self.wants_demo = False
+        self._collector = Collector()
         self._welcome = welcome
         self._monitor: Monitor | None = None
         self.failure: ClusterConsoleError | None = None
@@ -115,10 +116,13 @@ class ConsoleApp(App[None]):
         for problem in problems:
             self.notify(problem, severity="warning")
         self.run_worker(self._follow_fleet())
+        self.run_worker(self._collector.run())
         if self._welcome:
             self.attempt("offer the demo", self._offer_the_demo)
 
     async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.InputEvent):
+            self._collector.note_input()
         if self.typeahead.admits(event):
             await super().on_event(event)
 
@@ -274,8 +278,6 @@ def make_app(
 
 
 def run_app(app: ConsoleApp) -> int:
-    # A thousand samples a second would set off full collections, each of which holds up the keys.
-    gc.set_threshold(50_000, 10, 10)
     # A key waits this long for the cluster's thread, each time that it needs the interpreter.
     sys.setswitchinterval(0.001)
     app.run()

@@ -69,9 +69,10 @@ class Jobs:
     async def start_uncontrolled(self, preview: Preview, unwanted: Unwanted | None = None) -> JobRecord:
         return await start_attempt(preview, self.catalog, self.journal, unwanted)
 
-    async def summaries(self, *, everywhere: bool = False) -> Sequence[JobSummary]:
-        """Newest first. `everywhere` adds the jobs that this machine started on other nodes than the selected ones."""
-        return await asyncio.gather(*map(self._summary, await self.catalog.listing(everywhere=everywhere)))
+    async def summaries(self, *, everywhere: bool = False, most_nodes: int | None = None) -> Sequence[JobSummary]:
+        """Of `Catalog.listing`."""
+        listed = await self.catalog.listing(everywhere=everywhere, most_nodes=most_nodes)
+        return await asyncio.gather(*map(self._summary, listed))
 
     async def find(self, text: str | None, *, everywhere: bool = False) -> str:
         return await self.catalog.find(text, everywhere=everywhere)

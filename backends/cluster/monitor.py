@@ -27,8 +27,10 @@ RECORDS_INTERVAL_S = 2.0
 CHECK_INTERVAL_S = 30.0
 OPEN_CHECK_INTERVAL_S = 5.0
 CHECKS_PER_S = 16
-# Listing the jobs asks every node.
-LISTINGS_PER_S = 128
+# Judging looks at every node, to see whether its peers have changed.
+JUDGED_PER_S = 1024
+# Each listing of jobs asks this many nodes in turn, for jobs that other machines started.
+NODES_PER_LISTING = 64
 # In a fleet of more nodes than this, those out of view are sampled less often than once a second.
 SAMPLES_PER_S = 1024
 # Simulated nodes make their samples on this machine too.
@@ -74,8 +76,8 @@ class Monitor:
             self._watches[node.name] = NodeWatch(self._cluster, node.name, self._pace(node), self._note_checked)
         work = [
             self._repeat("read the exclusions", self.read_exclusions, RECORDS_INTERVAL_S),
-            self._repeat("list the jobs", self.read_jobs, max(RECORDS_INTERVAL_S, len(self._watches) / LISTINGS_PER_S)),
-            self._repeat("judge the nodes", self._judge, JUDGE_INTERVAL_S),
+            self._repeat("list the jobs", self.read_jobs, RECORDS_INTERVAL_S),
+            self._repeat("judge the nodes", self._judge, max(JUDGE_INTERVAL_S, len(self._watches) / JUDGED_PER_S)),
             self._read_onsets(),
             self._tick(),
             *(watch.run() for watch in self._watches.values()),
@@ -115,7 +117,7 @@ class Monitor:
             JobBrief(
                 job.id, job.name, job.state, tuple(job.nodes), job.created_at, job.ended_at, job.cause, job.stalled
             )
-            for job in await self._cluster.jobs.summaries()
+            for job in await self._cluster.jobs.summaries(most_nodes=NODES_PER_LISTING)
         )
         if jobs == self._jobs:
             return

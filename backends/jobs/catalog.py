@@ -58,8 +58,11 @@ class Catalog:
         records = filter(None, (self._journal.record(job_id), self._seen.get(job_id)))
         return max(records, key=lambda record: record.attempt, default=None)
 
-    async def listing(self, *, everywhere: bool) -> list[Listed]:
-        """Newest first. Only `everywhere` takes in jobs that this machine started on none of the selected nodes."""
+    async def listing(self, *, everywhere: bool, most_nodes: int | None = None) -> list[Listed]:
+        """Newest first. Only `everywhere` takes in jobs that this machine started on none of the selected nodes.
+
+        With `most_nodes`, repeated listings go round a large fleet, and ask only about known jobs every time.
+        """
         selected = set(self._nodes)
         records = [
             record
@@ -67,10 +70,16 @@ class Catalog:
             if everywhere or not selected.isdisjoint(host.name for host in record.selection.hosts)
         ]
         wanted = {self._pool: dict.fromkeys(self._nodes)}
+        urgent: set[str] = set()
         for record in records:
             if not self._is_settled(record):
-                wanted.setdefault(self._reach(record), {}).update(dict.fromkeys(record.nodes))
-        looks = await asyncio.gather(*(self._directory(pool).look(nodes) for pool, nodes in wanted.items()))
+                pool = self._reach(record)
+                wanted.setdefault(pool, {}).update(dict.fromkeys(record.nodes))
+                # The first node hears of a failure anywhere, so it speaks for a job that runs.
+                urgent.update(record.nodes[:1] if self._directory(pool).runs(record, record.nodes[0]) else record.nodes)
+        looks = await asyncio.gather(
+            *(self._directory(pool).look(nodes, most_nodes, urgent) for pool, nodes in wanted.items())
+        )
         sightings = dict(zip(wanted, looks, strict=True))
         self.unheard = {node: reason for node, reason in sightings[self._pool].errors.items() if node in selected}
         latest = {record.id: record for record in records}
@@ -117,7 +126,7 @@ class Catalog:
             seen = await self._directory(pool).look(record.nodes)
             parts = seen.parts.get((job_id, record.attempt), {}).values()
             if ask_spares and not any(part.state is JobState.RUNNING for part in parts):
-                seen = await self._directory(pool).look(host.name for host in record.selection.hosts)
+                seen = await self._directory(pool).look([host.name for host in record.selection.hosts])
             attempt = seen.latest_attempts().get(job_id, 0)
             if attempt <= record.attempt:
                 return record
@@ -136,7 +145,7 @@ class Catalog:
             count = latest.attempt + 1
             raise InputError(f"job {job_id} has had {count} attempt{'s' * (count > 1)}", "They count from 1.")
         pool = self._reach(latest)
-        seen = await self._directory(pool).look(host.name for host in latest.selection.hosts)
+        seen = await self._directory(pool).look([host.name for host in latest.selection.hosts])
         if record := await self._fetch(pool, job_id, attempt, list(seen.parts.get((job_id, attempt), ()))):
             return record
         raise InputError(f"no node that answers has attempt {attempt + 1} of job {job_id}")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from clusterconsole.backends.jobs.record import JobRecord, is_job_id, names_only_hosts, unpack_record
@@ -46,22 +47,35 @@ class Sightings:
 class Directory:
     def __init__(self, pool: SessionPool) -> None:
         self._pool = pool
-        self._listings: dict[str, _Listing] = {}
+        # Each node's last listing, or why it gave none. The oldest comes first.
+        self._answers: dict[str, _Listing | str] = {}
         self._records: dict[tuple[str, int], JobRecord] = {}
         # Each node that was down, with the reason and the time before which it is not dialled again.
         self._resting: dict[str, tuple[str, float]] = {}
 
-    async def look(self, nodes: Iterable[str]) -> Sightings:
+    async def look(self, nodes: Collection[str], most: int | None = None, urgent: Collection[str] = ()) -> Sightings:
+        """With `most`, earlier answers stand, but for the `urgent` nodes and that many of those asked longest ago."""
+        oldest = set(itertools.islice(filter(set(nodes).__contains__, self._answers), most))
+        asked = [node for node in nodes if node in oldest or node in urgent or node not in self._answers]
+        for node, answer in (await self._list_all(asked)).items():
+            self._answers.pop(node, None)
+            self._answers[node] = answer
         parts: dict[tuple[str, int], dict[str, PartEntry]] = {}
         errors = {}
-        for node, listing in (await self._list_all(list(nodes))).items():
-            if isinstance(listing, str):
+        for node in nodes:
+            if isinstance(listing := self._answers[node], str):
                 errors[node] = listing
                 continue
             for entry in listing.parts:
                 if is_job_id(entry.job):
                     parts.setdefault((entry.job, entry.attempt), {})[node] = entry
         return Sightings(parts, errors)
+
+    def runs(self, record: JobRecord, node: str) -> bool:
+        """By the node's last answer."""
+        answer = self._answers.get(node)
+        running = record.id, record.attempt, JobState.RUNNING
+        return isinstance(answer, _Listing) and any((p.job, p.attempt, p.state) == running for p in answer.parts)
 
     async def record(self, job_id: str, attempt: int, nodes: Iterable[str]) -> JobRecord | None:
         """From the first of `nodes` that has a sound copy."""
@@ -105,12 +119,12 @@ class Directory:
         reason, until = self._resting.get(node, ("", 0))
         if time.monotonic() < until:
             return reason
-        known = self._listings.get(node)
+        known = last if isinstance(last := self._answers.get(node), _Listing) else None
         try:
             answer = await (await self._pool.session(node)).call(
                 "jobs.operations.listing", digest=known.digest if known else None, timeout_s=LISTING_TIMEOUT_S
             )
-            listing = self._listings[node] = known if known and answer is None else decode(_Listing, answer)
+            listing = known if known and answer is None else decode(_Listing, answer)
         except NodeError as error:
             if isinstance(error, NodeDown) and error.step is not Step.CONNECTION:
                 self._resting[node] = error.reason, time.monotonic() + REST_S

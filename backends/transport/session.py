@@ -21,6 +21,8 @@ from clusterconsole.backends.transport.target import NodeDown, NodeError, Step
 CALL_TIMEOUT_S = 30.0
 START_TIMEOUT_S = 30.0
 PING_INTERVAL_S = 10.0
+# A node that is talking is alive. It is pinged only for its clock, and so that it hears from us.
+TALKING_PING_INTERVAL_S = 45.0
 PING_TIMEOUT_S = 20.0
 MAX_NOISE_BYTES = 1024 * 1024
 MAX_QUEUED_EVENTS = 256
@@ -190,9 +192,13 @@ class NodeSession:
                 del self._waiting[request_id]
 
     async def _keep_alive(self) -> None:
+        asked_at = time.monotonic()
         while True:
             await asyncio.sleep(PING_INTERVAL_S)
-            sent_at, asked_at = time.time(), time.monotonic()
+            now = time.monotonic()
+            if now - self._heard_at < PING_INTERVAL_S / 2 and now - asked_at < TALKING_PING_INTERVAL_S:
+                continue
+            sent_at, asked_at = time.time(), now
             try:
                 self._note_clock(sent_at, await self.call("serve.ping", timeout_s=PING_TIMEOUT_S))
             except NodeError:

@@ -3,7 +3,9 @@
 import gzip
 import json
 import os
+from types import SimpleNamespace
 
+from clusterconsole.backends.jobs.directory import Directory
 from tests.support.site import lines_of
 from tests.support.waiting import wait_until
 
@@ -121,3 +123,20 @@ def test_prune_deletes_only_what_has_ended_and_is_old_enough(make_site):
 def test_a_closed_stdout_is_no_error(cli):
     result = cli("launch", "-w", "localhost", "--", "echo", "unheard", preexec_fn=lambda: os.close(1))
     assert result.returncode == 0, result.stderr
+
+
+async def test_listings_go_round_a_large_fleet_and_always_ask_the_urgent_nodes():
+    asked = []
+
+    async def session(node):
+        async def call(*_, **__):
+            asked.append(node)
+            return {"digest": 1, "parts": [{"job": "a", "attempt": 0, "state": "running"}]}
+
+        return SimpleNamespace(call=call)
+
+    directory, nodes = Directory(SimpleNamespace(session=session)), ["n1", "n2", "n3", "n4", "n5"]
+    for expected in (nodes, ["n1", "n2", "n5"], ["n3", "n4", "n5"], ["n1", "n2", "n5"]):
+        asked.clear()
+        seen = await directory.look(nodes, 2, urgent={"n5"})
+        assert (sorted(asked), list(seen.parts["a", 0])) == (expected, nodes)
