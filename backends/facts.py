@@ -229,7 +229,7 @@ class NodeFacts:
 
 
 class GpuSample(NamedTuple):
-    index: int
+    index: int  # type: ignore[assignment]
     utilization_pct: float | None = None
     memory_used_bytes: int | None = None
     temperature_c: float | None = None

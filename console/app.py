@@ -123,6 +123,7 @@ class ConsoleApp(App[None]):
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.InputEvent):
             self._collector.note_input()
+            self.backend.pacer.give_way()
         if self.typeahead.admits(event):
             await super().on_event(event)
 

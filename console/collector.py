@@ -14,7 +14,7 @@ IDLE_S = 3.0
 LEAST_INTERVAL_S = 30.0
 # Collections take at most one part in this many of the time.
 REST_FACTOR = 300
-# Once this many more objects exist than after the last collection, it comes whatever the user is doing.
+# With this many more objects than after the last collection, the new ones are collected whatever the user is doing.
 MAX_NEW_OBJECTS = 500_000
 
 
@@ -32,8 +32,10 @@ class Collector:
             while True:
                 await asyncio.sleep(1)
                 now = time.monotonic()
-                if (now > due_at and now - self._input_at > IDLE_S) or gc.get_count()[0] > MAX_NEW_OBJECTS:
+                if now > due_at and now - self._input_at > IDLE_S:
                     gc.collect()
                     due_at = now + max(LEAST_INTERVAL_S, REST_FACTOR * (time.monotonic() - now))
+                elif gc.get_count()[0] > MAX_NEW_OBJECTS:
+                    gc.collect(0)
         finally:
             gc.enable()

@@ -6,15 +6,14 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
-import selectors
 import threading
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar, overload
 
 from clusterconsole.backends.cluster.facade import Cluster
+from clusterconsole.backends.cluster.pacer import Pacer
 from clusterconsole.backends.errors import ClusterConsoleError
 
 T = TypeVar("T")
@@ -22,40 +21,13 @@ OpenCluster = Callable[[], AbstractAsyncContextManager[Cluster]]
 
 CLOSE_TIMEOUT_S = 20.0
 MAX_QUEUED_ITEMS = 16
-MANY_CONNECTIONS = 128
-GATHER_S = 0.025
-
-
-class _GatheringSelector(selectors.DefaultSelector):
-    """Waking up for each of a thousand samples a second costs more than reading them, so they are left to gather."""
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if (ready := super().select(0)) or timeout == 0:
-            return ready
-        if len(self.get_map()) > MANY_CONNECTIONS:
-            time.sleep(GATHER_S)
-            timeout = timeout and max(0, timeout - GATHER_S)
-        return super().select(timeout)
-
-
-def _run_gathering(work: Coroutine[Any, Any, None]) -> None:
-    """As `asyncio.run`, which takes no loop of ours before Python 3.12."""
-    loop = asyncio.SelectorEventLoop(_GatheringSelector())
-    try:
-        loop.run_until_complete(work)
-    finally:
-        if tasks := asyncio.all_tasks(loop):
-            for task in tasks:
-                task.cancel()
-            loop.run_until_complete(asyncio.wait(tasks))
-        loop.run_until_complete(loop.shutdown_asyncgens())
-        loop.close()
 
 
 class ClusterThread:
     """Its coroutines are awaited on another loop. The functions given to them run on the cluster's."""
 
     def __init__(self, open_cluster: OpenCluster) -> None:
+        self.pacer = Pacer()
         self._open_cluster = open_cluster
         self._opened: Future[tuple[Cluster, asyncio.AbstractEventLoop]] = Future()
         self._closing: Future[None] = Future()
@@ -126,7 +98,7 @@ class ClusterThread:
 
     def _run(self) -> None:
         try:
-            _run_gathering(self._serve())
+            self.pacer.run(self._serve())
         except Exception as error:
             if self._opened.done():
                 self._closed.set_exception(error)

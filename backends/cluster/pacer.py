@@ -1,0 +1,49 @@
+"""Decides when the loop of a large cluster works, so that it costs less and leaves the interpreter to the keys."""
+
+from __future__ import annotations
+
+import asyncio
+import selectors
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+MANY_CONNECTIONS = 128
+# Waking up for each of a thousand samples a second costs more than reading them, so they are left to gather.
+GATHER_S = 0.025
+# About the time from a key to its paint. The loop then works at least as long, so that a held key starves nothing.
+GIVE_WAY_S = 0.03
+
+
+class Pacer(selectors.DefaultSelector):
+    def __init__(self) -> None:
+        super().__init__()
+        self._resting_until = 0.0
+
+    def give_way(self) -> None:
+        """Any thread may call it."""
+        if (now := time.monotonic()) > self._resting_until + GIVE_WAY_S:
+            self._resting_until = now + GIVE_WAY_S
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if len(self.get_map()) <= MANY_CONNECTIONS:
+            return super().select(timeout)
+        if timeout != 0 and not super().select(0):
+            time.sleep(GATHER_S)
+            timeout = timeout and max(0, timeout - GATHER_S)
+        if (rest_s := self._resting_until - time.monotonic()) > 0:
+            time.sleep(rest_s)
+        return super().select(timeout)
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """As `asyncio.run`, which takes no loop of ours before Python 3.12."""
+        loop = asyncio.SelectorEventLoop(self)
+        try:
+            loop.run_until_complete(work)
+        finally:
+            if tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.close()
