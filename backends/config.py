@@ -57,7 +57,7 @@ def _words(value: YamlValue) -> tuple[str, ...]:
     if isinstance(value.content, list):
         return tuple(word.text() for word in value.content)
     try:
-        return tuple(shlex.split(value.text()))
+        return tuple(shlex.split(value.text().replace("\xa0", " ")))
     except ValueError as error:
         raise value.error(f"cannot split {value.key} into words: {error}") from error
 

@@ -112,10 +112,21 @@ def parse_yaml(text: str, source: str) -> YamlValue:
         # Newer parsers have a limit of their own, which they can reach while they look ahead of ours.
         if "nesting depth" in str(error.problem):
             raise InputError(_TOO_DEEP, source=source, line=at) from error
-        advice = "Indent with spaces, and put values that hold `: ` or start with a symbol in quotes."
+        advice = _advice(text.split("\n")[max(0, (at or 1) - 2) : at or 1])
         raise InputError(f"this is not valid YAML: {error.problem}", advice, source=source, line=at) from error
     except yaml.YAMLError as error:
         raise InputError(f"this is not valid YAML: {str(error).splitlines()[0]}", source=source) from error
+
+
+def _advice(lines: list[str]) -> str:
+    """For the line at which the parser gave up and the one before it. Pasted text has faults that cannot be seen."""
+    if any("\xa0" in line for line in lines):
+        return "There is a no-break space here or just above, as web pages have. Replace it with a plain space."
+    if any(line.lstrip(" ").startswith("\t") for line in lines):
+        return "Indent with spaces, not tabs."
+    if any(line.startswith("```") for line in lines):
+        return "Remove the ``` lines around the text."
+    return "Check the indentation, and put values that hold `: ` or start with a symbol in quotes."
 
 
 def _is_utf8(line: str) -> bool:

@@ -137,7 +137,7 @@ class Hardware:
             return []
         process: dict[str, Any] = {"pid": self._pids[index], "memory_bytes": used_bytes}
         if self._pids[index] >= _SIMULATED_PID:
-            process.update(user="ada", command="python pretrain.py")
+            process.update(user="ops", command="python pretrain.py")
         return [process]
 
     def _user_of(self, index: int) -> int | None:

@@ -132,4 +132,4 @@ class Planner:
     def _log_name(self) -> str:
         if self._spec.deepspeed:
             return f"{self._started}_rank{{rank}}.log"
-        return f"{self._job_id}_attempt{self._attempt}_rank{{rank}}.log"
+        return f"{self._job_id}_attempt{self._attempt + 1}_rank{{rank}}.log"

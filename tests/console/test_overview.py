@@ -33,7 +33,7 @@ def fleet():
         node("g2", PORT_DOWN),
         node("g3", error="timed out"),
         node("g4", jobs=(JOB,)),
-        node("g5", facts=with_gpus(processes=(GpuProcess(9, "ada"),))),
+        node("g5", facts=with_gpus(processes=(GpuProcess(9, "ops"),))),
         node("g6", facts=with_gpus(processes=None), exclusions=(Exclusion("g6", "ECC", "ops", 0.0, gpu_index=3),)),
         node("login:2222", exclusions=(Exclusion("login:2222", "RMA", "ops", 0.0),)),
     ]
@@ -56,7 +56,7 @@ def fleet():
         ("g[1-6]!g[2-5]", "g1 g6"),
         ("g1,g5", "g1 g5"),
         ("job:llama", "g4"),
-        ("user:ada", "g5"),
+        ("user:ops", "g5"),
         ("check:hw_ib", "g2"),
         ("mlx5_4", "g2"),
         ("login:2222", "login:2222"),

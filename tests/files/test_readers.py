@@ -53,10 +53,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, 
         (BOMB, "over the limit of 1,000,000 values"),
         ("[" * 100_000, "nesting is over the limit"),
         ("a: 1\na: 2\n", "line 2: the key 'a' is already set on line 1"),
-        ("a: 1\n\tb: 2\n", "line 2: this is not valid YAML"),
+        ("a: 1\n\tb: 2\n", "(?s)line 2: this is not valid YAML.*not tabs"),
+        ("a:\xa01\nb: 2\n", "no-break space"),
+        ("```yaml\na: 1\n```\n", "Remove the ``` lines"),
         ("a: &a [*a]\n", "alias"),
     ],
-    ids=["aliases", "nesting", "duplicate", "tab", "cycle"],
+    ids=["aliases", "nesting", "duplicate", "tab", "pasted space", "fence", "cycle"],
 )
 def test_bad_yaml_names_its_cause(text, message):
     with pytest.raises(InputError, match=message):

@@ -35,7 +35,8 @@ def test_a_hardware_fault_moves_the_job_to_a_spare(make_site, tmp_path):
     assert job["controller"] is None
     assert excluded(site) == ["node0002"]
     assert "uncorrectable ECC" in site.run("logs", "--attempt", 1).stdout
-    assert json.loads((tmp_path / "verdict").read_text())["class"] == "hardware"
+    verdict = json.loads((tmp_path / "verdict").read_text())
+    assert (verdict["class"], verdict["attempt"], site.json("why")["attempt"]) == ("hardware", 1, 2)
     assert (tmp_path / "variables").read_text() == "node0002 1\n"
     site.wait_until_clean()
 

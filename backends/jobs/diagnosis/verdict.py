@@ -79,7 +79,9 @@ class Verdict:
     restartable: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {("class" if name == "cause_class" else name): value for name, value in encode(self).items()}
+        """For users, who count attempts from 1."""
+        fields = {**encode(self), "attempt": self.attempt + 1}
+        return {("class" if name == "cause_class" else name): value for name, value in fields.items()}
 
     def lines(self) -> list[str]:
         lines = [f"Job {self.job} {'is ' if not self.state.ended else ''}{self.state}. {self.summary}".rstrip()]
