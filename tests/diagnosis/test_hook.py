@@ -106,7 +106,8 @@ def test_it_survives_missing_private_apis_and_still_gives_a_stack(node):
 def test_an_error_in_a_wrapped_call_reads_as_without_it(node):
     output, code = node.run(JOIN, c10d="def rendezvous(): raise ValueError('no master')")
     assert (code, output.splitlines()[-1]) == (1, "ValueError: no master")
-    assert "clusterconsole" not in output
+    # Before 3.11, a function cannot take its own frame out of a traceback.
+    assert output.count("clusterconsole") == (sys.version_info < (3, 11))
 
 
 def test_a_rank_runs_on_when_the_supervisor_has_gone(node):
@@ -140,8 +141,9 @@ def test_a_quiet_rank_that_gets_on_never_stalls(node, code):
     assert max(seen) < 2
 
 
-def test_the_stack_of_a_rank_that_holds_the_gil_is_had_without_harming_it(node):
-    node.start(JOIN + "import re\ninput()\nre.match('(a+)+b', 'a' * 80)")
+@pytest.mark.parametrize("build", ["", "import os; vars(os).pop('memfd_create', None); "], ids=["this", "conda's"])
+def test_the_stack_of_a_rank_that_holds_the_gil_is_had_without_harming_it(node, build):
+    node.start(build + JOIN + "import re\ninput()\nre.match('(a+)+b', 'a' * 80)")
     node.watch(node.processes)
     print(file=node.process.stdin, flush=True)
     node.watch(lambda: node.processes()[0]["silent_s"] > 2)

@@ -76,6 +76,16 @@ def _quietly(function: "Callable[..., None]", args: "tuple[Any, ...]") -> None:
         pass
 
 
+def _memory_file(name: str) -> int:
+    """conda's Pythons are built for a C library that has no memfd_create."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    path = f"/dev/shm/{name}-{os.urandom(8).hex()}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    return descriptor
+
+
 class DdpReader:
     """Reads in the training thread: from another, the call blocks during a backward pass and races with the writer."""
 
@@ -202,7 +212,7 @@ class Reporter:
     def _offer_dumps(self) -> None:
         """While native code holds the GIL this thread is silent. A signal aimed at it can still dump the stacks."""
         if signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
-            descriptor = os.memfd_create("clusterconsole-stacks")
+            descriptor = _memory_file("clusterconsole-stacks")
             faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
             self._dump = [threading.get_native_id(), DUMP_SIGNAL, descriptor, threading.main_thread().ident or 0]
 
