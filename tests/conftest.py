@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +19,14 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=20
 settings.load_profile("quick")
 
 _OUTSIDE_INFLUENCES = ("SLURM_", "PBS_", "PDSH_", "NCCL_", "SSH_", "WCOLL", "DS_ENV_FILE", "CLUSTERCONSOLE_HOSTFILE")
+
+
+def pytest_configure():
+    """Under `nohup` or `&` these are ignored, and the commands that tests signal would inherit that."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            # Unlike SIG_IGN, a handler does not outlive exec.
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from clusterconsole.backends.facts import Gpu, NodeFacts
@@ -66,6 +67,7 @@ def messages(findings):
 class Nodes:
     def __init__(self, folder, count, node_env, wrappers):
         self.folder, self._wrappers = folder, wrappers
+        self._simulates_files = any("CLUSTERCONSOLE_ROOT" in (env or {}) for env in node_env.values())
         self.names = [f"n{number}" for number in range(1, count + 1)]
         self.facts, self.checks, self.surveys = {}, {}, []
         (folder / "train.py").touch()
@@ -91,7 +93,7 @@ class Nodes:
         hosts = tuple(Host(name, name, slots=slots, devices=slots and tuple(range(slots))) for name in self.names)
         spec = new_spec(command or ["train.py"], **{"cwd": str(self.folder), **options})
         chosen = Selection(hosts, "-w", **(selection or {}))
-        return await prepare_launch(
+        preview = await prepare_launch(
             spec,
             chosen,
             exclusions,
@@ -102,6 +104,10 @@ class Nodes:
             prefer=prefer,
             rank_counts=rank_counts,
         )
+        if self._simulates_files:
+            return preview
+        # Whether the machine that runs the tests has logind is no part of them.
+        return replace(preview, findings=tuple(finding for finding in preview.findings if finding.id != "logind"))
 
 
 @contextlib.asynccontextmanager
