@@ -70,8 +70,7 @@ def long_log(rig: Rig) -> Iterator[Figure]:
         yield from _latencies(f"{work}: jump to either end", jumps)
         console.press("g", "line 0 ")
         yield Figure(f"{work}: search to its end", "s", console.press(f"/line {count - 7} \r", f"line {count - 8} "))
-        console.press("g/no such text\r/")
-        yield from _latencies(f"{work}: keys during a search", _typing(console, rig.size(12, 3)))
+        yield from _latencies(f"{work}: keys during a search", _searching(console, rig.size(10, 1)))
         yield Figure(f"{work}: more memory", "MB", resident_mb(console.process.pid, peak=True) - before_mb, at_most=60)
 
 
@@ -96,6 +95,17 @@ def _typing(console: Terminal, rounds: int, first: str = "") -> list[float]:
         time.sleep(pauses.uniform(0.05, 0.15))
         console.press(BACKSPACE)
         time.sleep(pauses.uniform(0.05, 0.15))
+    return delays
+
+
+def _searching(console: Terminal, searches: int) -> list[float]:
+    """A few keys during each of several searches, since one search is over too soon for a percentile."""
+    delays = []
+    for _ in range(searches):
+        console.press("/no such text\r/")
+        delays += _typing(console, 5)
+        console.press(ESCAPE)
+        time.sleep(3)
     return delays
 
 

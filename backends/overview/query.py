@@ -39,7 +39,7 @@ _NUMBER = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)[%Cc]?")
 def parse_filter(text: str) -> Test:
     """A node must match every term. `!` before a term turns it round."""
     tests = [_term(word) for word in re.sub(r"\s*(>=|<=|>|<|=)\s*", r"\1", text).split()]
-    return lambda node, fleet: all(test(node, fleet) for test in tests)
+    return tests[0] if len(tests) == 1 else lambda node, fleet: all(test(node, fleet) for test in tests)
 
 
 def sort_nodes(nodes: Iterable[NodeState], fleet: FleetState, order: str, *, reverse: bool = False) -> list[str]:

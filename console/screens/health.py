@@ -134,12 +134,13 @@ class HealthScreen(MarkingScreen):
 
     def on_input_changed(self) -> None:
         self.filter.apply(self._listing)
-        self.refresh_view()
+        self.show_filtered(typing=True)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         if not event.value.strip():
             self.clear()
         elif not self.filter.complaint:
+            self.show_filtered(typing=False)
             self.matrix.focus()
 
     def action_open(self) -> None:
