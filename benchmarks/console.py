@@ -102,8 +102,8 @@ def _searching(console: Terminal, searches: int) -> list[float]:
     """A few keys during each of several searches, since one search is over too soon for a percentile."""
     delays = []
     for _ in range(searches):
-        console.press("/no such text\r/")
-        delays += _typing(console, 5)
+        console.press("/no such text\r", "searching")
+        delays += _typing(console, 5, "/")
         console.press(ESCAPE)
         time.sleep(3)
     return delays

@@ -15,7 +15,9 @@ LEAST_INTERVAL_S = 30.0
 # Collections take at most one part in this many of the time.
 REST_FACTOR = 300
 # With this many more objects than after the last collection, the new ones are collected whatever the user is doing.
-MAX_NEW_OBJECTS = 500_000
+# Each repaint leaves cycles behind, so the limit stays low unless a collection is slow and finds little.
+LEAST_NEW_OBJECTS, MOST_NEW_OBJECTS = 10_000, 500_000
+UNNOTICED_S = 0.04
 
 
 class Collector:
@@ -28,6 +30,7 @@ class Collector:
     async def run(self) -> None:
         gc.disable()
         due_at = time.monotonic() + LEAST_INTERVAL_S
+        new_objects = LEAST_NEW_OBJECTS
         try:
             while True:
                 await asyncio.sleep(1)
@@ -35,7 +38,15 @@ class Collector:
                 if now > due_at and now - self._input_at > IDLE_S:
                     gc.collect()
                     due_at = now + max(LEAST_INTERVAL_S, REST_FACTOR * (time.monotonic() - now))
-                elif gc.get_count()[0] > MAX_NEW_OBJECTS:
-                    gc.collect(0)
+                elif gc.get_count()[0] > new_objects:
+                    start = time.thread_time()
+                    found = gc.collect(0)
+                    new_objects = next_limit(new_objects, found, time.thread_time() - start)
         finally:
             gc.enable()
+
+
+def next_limit(limit: int, found: int, took_s: float) -> int:
+    if took_s < UNNOTICED_S or found > limit // 2:
+        return max(LEAST_NEW_OBJECTS, limit // 2)
+    return min(MOST_NEW_OBJECTS, limit * 2)
