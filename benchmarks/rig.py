@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.figures import require
+from benchmarks.usage import PeakMemory
 from tests.support.lab import Lab
 
 T = TypeVar("T")
@@ -95,15 +96,17 @@ class Rig:
             )
         limit = threading.Timer(RUN_LIMIT_S, os.kill, (process.pid, signal.SIGKILL))
         limit.start()
+        peak = PeakMemory(process.pid)
         try:
             _, status, usage = os.wait4(process.pid, 0)
         finally:
             limit.cancel()
+            peak.stop()
         wall_s = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         said = errors.read_text(errors="replace")[-1500:]
         require(process.returncode in codes, f"{' '.join(words[:2])} exited with {process.returncode}\n{said}")
-        return Run(started_at, wall_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, output)
+        return Run(started_at, wall_s, usage.ru_utime + usage.ru_stime, peak.mb, output)
 
 
 def in_turn(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:

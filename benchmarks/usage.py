@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +21,23 @@ def cpu_s(pid: int) -> float:
 def resident_mb(pid: int, *, peak: bool = False) -> float:
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return int(status["VmHWM" if peak else "VmRSS"].split()[0]) * 1024 / 1e6
+
+
+class PeakMemory:
+    """Of a running child. The peak that wait4 gives is never under what its parent had at the fork."""
+
+    def __init__(self, pid: int) -> None:
+        self.mb = 0.0
+        self._stopped = threading.Event()
+        threading.Thread(target=self._watch, args=(pid,), daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self, pid: int) -> None:
+        with contextlib.suppress(OSError, KeyError):
+            while not self._stopped.wait(0.05):
+                self.mb = resident_mb(pid, peak=True)
 
 
 def open_files(pid: int) -> int:
