@@ -1,4 +1,7 @@
-"""DDP training with short steps, which are the worst case for the hook. Each rank prints its timings as JSON."""
+"""DDP training with short steps, which are the worst case for the hook. Each rank prints its timings as JSON.
+
+Blocks of steps take turns with the hook at work and with it idle, so that the machine's drift falls on both alike.
+"""
 
 import json
 import sys
@@ -9,28 +12,19 @@ import torch
 from torch._C._distributed_c10d import Logger
 
 WARM_UP_STEPS = 20
+BLOCK_STEPS = 100
 
 
-def hook_thread_cpu_s() -> float | None:
-    for thread in threading.enumerate():
-        if thread.name == "clusterconsole" and thread.ident:
-            return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-    return None
-
-
-def main(steps: int) -> None:
+def main(pairs: int) -> None:
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in "1234")))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     inputs = torch.randn(64, 256)
+    (thread,) = (thread for thread in threading.enumerate() if thread.name == "clusterconsole")
+    reporter, thread_clock = thread._target.__self__, time.pthread_getcpuclockid(thread.ident)
     # The one call of each step that the hook wraps.
-    log, logging_s = Logger.set_runtime_stats_and_log, [0.0]
-
-    def timed_log(logger: Logger) -> None:
-        start = time.thread_time()
-        log(logger)
-        logging_s[0] += time.thread_time() - start
+    wrapped, message = Logger.set_runtime_stats_and_log, reporter._message
 
     def train(count: int) -> None:
         for _ in range(count):
@@ -38,13 +32,27 @@ def main(steps: int) -> None:
             model(inputs).square().mean().backward()
             optimizer.step()
 
+    def block(hooked: bool) -> tuple[float, float]:
+        log, logging_s = wrapped if hooked else wrapped.__wrapped__, [0.0]
+
+        def timed_log(logger: Logger) -> None:
+            start = time.thread_time()
+            log(logger)
+            logging_s[0] += time.thread_time() - start
+
+        # The thread shrugs off the error of calling None, and sends nothing.
+        Logger.set_runtime_stats_and_log, reporter._message = timed_log, message if hooked else None
+        before_s, start = time.clock_gettime(thread_clock), time.perf_counter()
+        train(BLOCK_STEPS)
+        wall_s, watching_s = time.perf_counter() - start, time.clock_gettime(thread_clock) - before_s + logging_s[0]
+        return wall_s / BLOCK_STEPS, watching_s / BLOCK_STEPS
+
     train(WARM_UP_STEPS)
-    Logger.set_runtime_stats_and_log = timed_log
-    before_s, start = hook_thread_cpu_s(), time.perf_counter()
-    train(steps)
-    wall_s, after_s = time.perf_counter() - start, hook_thread_cpu_s()
-    watching_s = (after_s or 0) - (before_s or 0) + logging_s[0]
-    print(json.dumps({"hooked": after_s is not None, "step_s": wall_s / steps, "watching_s": watching_s / steps}))
+    blocks = {True: [], False: []}
+    for pair in range(pairs):
+        for hooked in (True, False) if pair % 2 else (False, True):
+            blocks[hooked].append(block(hooked))
+    print(json.dumps({"hooked": blocks[True], "idle": blocks[False]}))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
