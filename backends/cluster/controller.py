@@ -74,7 +74,7 @@ class Controller:
         jobs.journal.give_up_control(self.record.id, self._take_lock())
 
     async def reported(self) -> list[str]:
-        """Wait for the `--on-fail` commands that were started, and give what went wrong with them."""
+        """Wait for the `--on-fail` commands that were started, and give their output and their failures."""
         return list(filter(None, await asyncio.gather(*self._reports)))
 
     def leave(self) -> bool:
@@ -137,8 +137,8 @@ async def _serve(order: background.Order) -> None:
             elif isinstance(event, LogChunk):
                 # Only our own notes come, and a controller that cannot log in has no other way to say so.
                 background.log(f"{event.node}: {event.data.decode(errors='replace').strip()}")
-        for problem in await controller.reported():
-            background.log(problem)
+        for report in await controller.reported():
+            background.log(report)
 
 
 def main(order: bytes) -> None:

@@ -13,7 +13,7 @@ from clusterconsole.backends.plaintext import one_line, plain
 async def report_failure(
     command: str, record: JobRecord, verdict: Verdict, outcome: str, *, restarted: bool
 ) -> str | None:
-    """The verdict travels in variables and on stdin, never in the command. Returns what went wrong, if anything."""
+    """The verdict travels in variables and on stdin, never in the command. Returns what there is to tell the user."""
     variables = {
         "JOB_ID": record.id,
         "JOB_NAME": record.name,
@@ -30,4 +30,6 @@ async def report_failure(
     }
     stdin = json.dumps(verdict.to_json()).encode() + b"\n"
     run = await run_hook(command, f"job {record.id}", environ, stdin)
-    return None if run.ok else f"{run.text}. {one_line(run.output)[-500:]}".rstrip()
+    if run.ok:
+        return plain(run.output).rstrip() or None
+    return f"{run.text}. {one_line(run.output)[-500:]}".rstrip()

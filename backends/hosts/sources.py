@@ -38,7 +38,8 @@ def select_hosts(
         cause = "the filters leave" if any(include) or any(exclude) else "there is"
         raise InputError(f"{cause} no node with a slot", source=source)
     if num_nodes is not None and num_nodes > len(hosts):
-        raise InputError(f"--num-nodes asks for {num_nodes} nodes, but {source} gives only {len(hosts)}")
+        after = " after the filters" if len(hosts) < len(listed) else ""
+        raise InputError(f"--num-nodes asks for {num_nodes} nodes, but {source} gives only {len(hosts)}{after}")
     allocated = _allocated_names(allocation, hosts) if allocation else None
     return Selection(tuple(hosts), source, source != THIS_MACHINE, num_nodes, num_gpus, allocated)
 

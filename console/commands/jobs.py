@@ -41,8 +41,10 @@ def jobs_command(nodes: NodeOptions, as_json: bool) -> int:
     from clusterconsole.backends.jobs.start import describe_errors
     from clusterconsole.backends.records import encode
 
+    selection = nodes.selection()
+
     async def listing() -> tuple[list[JobSummary], dict[str, str]]:
-        async with nodes.cluster(nodes.selection()) as cluster:
+        async with nodes.cluster(selection) as cluster:
             found = await cluster.jobs.summaries(everywhere=not names_nodes(nodes))
             return list(found), dict(cluster.jobs.catalog.unheard)
 
@@ -57,6 +59,8 @@ def jobs_command(nodes: NodeOptions, as_json: bool) -> int:
         note("No jobs.")
     if unheard:
         note(f"Not reached, so their jobs may be missing:\n{describe_errors(unheard)}", "warn")
+        if not names_nodes(nodes) and not unheard.keys().isdisjoint(host.name for host in selection.hosts):
+            note(f"The nodes of {selection.source} are asked too, with the ssh flags given here, such as -F.")
     return 1 if unheard else 0
 
 

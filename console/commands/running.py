@@ -163,8 +163,8 @@ class Run:
                     self._printer.message(f"Warning: {line}")
 
     async def _see_reports_out(self, controller: Controller) -> None:
-        for problem in await controller.reported():
-            self._printer.message(problem)
+        for report in await controller.reported():
+            self._printer.message(report)
 
     def _part_from(self, controller: Controller) -> None:
         job_id, was_over = controller.record.id, controller.is_over

@@ -356,8 +356,8 @@ signatures:
     class: config
     title: lacks a module or program
     advice: >-
-      The environment is probably not active over SSH. `launch --dry-run` shows the interpreter and PATH of each node;
-      set them with --python or --venv-script.
+      It is not installed, or its environment is not active over SSH. `launch --dry-run` shows the interpreter and PATH
+      of each node; set them with --python or --venv-script.
     match:
       - 'No module named'
       - 'Ninja is required to load'
