@@ -12,8 +12,9 @@ import time
 
 IDLE_S = 3.0
 LEAST_INTERVAL_S = 30.0
-# Collections take at most one part in this many of the time.
+# Collections that find little take at most one part in this many of the time.
 REST_FACTOR = 300
+MUCH_GARBAGE = 30_000
 # With this many more objects than after the last collection, the new ones are collected whatever the user is doing.
 # Each repaint leaves cycles behind, so the limit stays low unless a collection is slow and finds little.
 LEAST_NEW_OBJECTS, MOST_NEW_OBJECTS = 10_000, 500_000
@@ -34,16 +35,20 @@ class Collector:
         try:
             while True:
                 await asyncio.sleep(1)
-                now = time.monotonic()
+                now, start = time.monotonic(), time.thread_time()
                 if now > due_at and now - self._input_at > IDLE_S:
-                    gc.collect()
-                    due_at = now + max(LEAST_INTERVAL_S, REST_FACTOR * (time.monotonic() - now))
+                    found = gc.collect()
+                    due_at = now + rest_s(found, time.thread_time() - start)
                 elif gc.get_count()[0] > new_objects:
-                    start = time.thread_time()
                     found = gc.collect(0)
                     new_objects = next_limit(new_objects, found, time.thread_time() - start)
         finally:
             gc.enable()
+
+
+def rest_s(found: int, took_s: float) -> float:
+    """Freeing much is slow too, and a longer rest would only leave more for the next time."""
+    return LEAST_INTERVAL_S if found > MUCH_GARBAGE else max(LEAST_INTERVAL_S, REST_FACTOR * took_s)
 
 
 def next_limit(limit: int, found: int, took_s: float) -> int:

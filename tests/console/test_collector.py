@@ -2,7 +2,7 @@ import asyncio
 import gc
 import weakref
 
-from clusterconsole.console.collector import LEAST_NEW_OBJECTS, MOST_NEW_OBJECTS, Collector, next_limit
+from clusterconsole.console.collector import LEAST_NEW_OBJECTS, MOST_NEW_OBJECTS, Collector, next_limit, rest_s
 
 
 class Cycle:
@@ -28,6 +28,7 @@ async def test_garbage_is_collected_while_the_user_types():
 
 
 def test_only_a_slow_and_fruitless_collection_puts_off_the_next():
+    assert (rest_s(found=100, took_s=1), rest_s(found=100_000, took_s=1)) == (300, 30)
     assert next_limit(40_000, found=100, took_s=0.2) == 80_000
     assert next_limit(40_000, found=30_000, took_s=0.2) == next_limit(40_000, found=100, took_s=0.001) == 20_000
     assert next_limit(MOST_NEW_OBJECTS, found=0, took_s=1) == MOST_NEW_OBJECTS
