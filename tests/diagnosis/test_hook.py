@@ -153,6 +153,16 @@ def test_the_stack_of_a_rank_that_holds_the_gil_is_had_without_harming_it(node, 
     assert node.process.wait() == -signal.SIGTERM
 
 
+def test_a_rank_that_took_the_gil_just_after_a_collective_no_longer_waits(node):
+    code = JOIN + "import re\nspin = re.compile('(a+)+b').match\nc10d.barrier()\nspin('a' * 80)"
+    node.start(code, c10d=C10D + "def barrier(): input()\n")
+    node.watch(lambda: any(process["waiting"] for process in node.processes()))
+    print(file=node.process.stdin, flush=True)
+    node.watch(lambda: node.processes()[0]["silent_s"] > 2)
+    (process,) = node.progress.stacks({0: node.process.pid})["0"]["processes"]
+    assert (process["place"]["line"], process["waiting"]) == (6, False)
+
+
 @pytest.mark.parametrize(
     ("adapters", "env", "warned"),
     [(["mlx5_0"], {}, True), ([], {}, False), (["mlx5_0"], {"NCCL_IB_DISABLE": "1"}, False)],

@@ -117,6 +117,8 @@ class Progress:
                     frames = dump_main_stack(process["pid"], offer, deadline)
                     if frames:
                         process.update(threads=[{"name": "", "frames": frames}], place=own_frame(frames), silent_s=0)
+                        # Its last report is from before it took the GIL, and may be from inside a collective.
+                        process["waiting"] = process["waiting"] and "/torch/" in frames[-1]["file"]
         return reports
 
     def close(self) -> None:
