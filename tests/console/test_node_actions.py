@@ -53,7 +53,7 @@ async def test_a_fault_appears_and_the_node_is_excluded_repaired_and_included(de
         await console.press("r")
         await console.told("Checked gpu02: ok")
         await console.press("u", "y")
-        await console.sees("No fault found")
+        await console.until(lambda: "No fault found" in console.text and "EXCLUDED" not in console.text)
         assert not await exclusions(console)
         await console.press("y")
         await console.until(lambda: "gpu02" in console.app.clipboard and "included by" in console.app.clipboard)

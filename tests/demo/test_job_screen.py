@@ -82,9 +82,14 @@ async def test_the_views_search_and_save(make_demo):
         await console.sees("[rank 1]")
         await shows(111)
         await console.press("s", "g")
-        await console.until(lambda: len(logs.columns) == 2 and "number 333" in logs.columns[0].text)
-        assert "number 333" not in logs.columns[1].text
-        assert "number 111" in logs.columns[1].text
+
+        # Which lines of the other column are in view depends on which node's came first.
+        def holds(column, text):
+            return any(text in column.view.row(number).text for number in range(len(column.view)))
+
+        await console.until(lambda: len(logs.columns) == 2 and holds(logs.columns[0], b"number 333"))
+        await console.until(lambda: "number 111" in logs.columns[1].text)
+        assert not holds(logs.columns[1], b"number 333")
         await console.click("errors")
         await console.sees("the first error", "of 1")
 

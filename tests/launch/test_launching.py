@@ -109,7 +109,8 @@ def test_deepspeed_adds_to_the_users_ssh_arguments_and_saves_a_pid_that_stops_th
     script.pids(1)
     saved = Path(f"/tmp/{launcher.pid}.deepspeed")
     assert saved.read_text() == str(launcher.pid)
-    (log,) = wait_until(lambda: [log for log in tmp_path.glob("logs/??????????????_rank0.log") if log.read_text()])
+    pattern = "logs/??????????????_rank0.log"
+    (log,) = wait_until(lambda: [log for log in tmp_path.glob(pattern) if log.read_text().endswith("\n")])
     assert log.read_text() == "['--local_rank=0']\n"
     launcher.send_signal(signal.SIGTERM)
     assert launcher.wait() == 128 + signal.SIGTERM and not saved.exists()
