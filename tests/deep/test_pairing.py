@@ -70,3 +70,11 @@ def test_a_test_that_cannot_be_set_up_blames_nobody():
 
 def test_two_nodes_far_below_their_line_rate_get_a_warning():
     assert play(2, lambda _: Trial(90), line_gbps=400)[0] == ["warn", "warn"]
+
+
+def test_the_only_pair_that_was_measured_is_not_compared_with_itself():
+    tournament = Tournament(["a", "b", "busy"], 0.7, "a test")
+    tournament.withdraw("busy", "not run")
+    tournament.add("a", "b", Trial(9))
+    result = tournament.results()["a"]
+    assert (result.summary, result.expected) == ("9 Gb/s; no other pair to compare with", None)

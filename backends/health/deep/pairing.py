@@ -39,6 +39,8 @@ class Tournament:
         self._source = source
         self._line_gbps = line_gbps
         self._trials: dict[str, dict[str, Trial]] = {name: {} for name in names}
+        # The fastest trial of each node that has a figure.
+        self._best: dict[str, Trial] = {}
         self._withdrawn: dict[str, str] = {}
         self._rounds = 0
         # Each meets two others, so that a bad node in every first pair cannot pass for normal. Four need three.
@@ -46,6 +48,9 @@ class Tournament:
 
     def add(self, one: str, other: str, trial: Trial) -> None:
         self._trials[one][other] = self._trials[other][one] = trial
+        for name in () if trial.gbps is None else (one, other):
+            if name not in self._best or (trial.gbps or 0) > (self._best[name].gbps or 0):
+                self._best[name] = trial
 
     def withdraw(self, name: str, why: str) -> None:
         self._withdrawn[name] = why
@@ -79,17 +84,13 @@ class Tournament:
 
     def _usual(self) -> float | None:
         """What a good pair reaches: the upper quartile of the nodes' best, so that many bad nodes do not set it."""
-        bests = sorted(best.gbps or 0 for name in self.names if (best := self._best(name)))
+        bests = sorted(best.gbps or 0 for best in self._best.values())
         return bests[min(len(bests) - 1, 3 * len(bests) // 4)] if bests else None
-
-    def _best(self, name: str) -> Trial | None:
-        measured = [trial for trial in self._trials[name].values() if trial.gbps is not None]
-        return max(measured, key=lambda trial: trial.gbps or 0, default=None)
 
     def _good(self, usual: float | None) -> set[str]:
         if not usual:
             return set()
-        return {name for name in self.names if (b := self._best(name)) and (b.gbps or 0) >= self._slow_share * usual}
+        return {name for name, best in self._best.items() if (best.gbps or 0) >= self._slow_share * usual}
 
     def _witnesses(self, name: str, good: set[str]) -> list[str]:
         return [other for other, trial in self._trials[name].items() if other in good and trial.telling]
@@ -103,7 +104,7 @@ class Tournament:
 
     def _stands_out(self, name: str, usual: float | None) -> bool:
         """Far faster than usual. Either its pair is special or the usual ones are slow, and more partners will tell."""
-        best = self._best(name)
+        best = self._best.get(name)
         is_ahead = bool(usual and best and self._slow_share * (best.gbps or 0) > usual)
         return is_ahead and len(self._trials[name]) < self._least_partners + _PARTNERS_OF_THE_FAST
 
@@ -113,7 +114,7 @@ class Tournament:
             yield from (self.names[at] for at in (place + distance, place - distance) if 0 <= at < len(self.names))
 
     def _result(self, name: str, usual: float | None, good: set[str], can_blame: bool) -> CheckResult:
-        trials, best = self._trials[name], self._best(name)
+        trials, best = self._trials[name], self._best.get(name)
         witnesses = self._witnesses(name, good)
         expected = f"about {rate(usual, 'Gb/s')}, as good pairs reach" if usual else None
         found = "; ".join(f"with {other}: {_figure(trial)}" for other, trial in trials.items()) or None
@@ -126,7 +127,7 @@ class Tournament:
             if self._line_gbps and best.gbps < self._line_gbps / 2:
                 summary = f"{figure} at best, under half of its ports' {rate(self._line_gbps, 'Gb/s')}"
                 return result(CheckStatus.WARN, summary, "Other pairs are no faster, so look at what they share.")
-            if len(self.names) == 2:
+            if len(self._best) == 2:
                 expected = None
                 return result(CheckStatus.PASS, f"{figure}; no other pair to compare with")
             return result(CheckStatus.PASS, f"{figure} with its best partner")
