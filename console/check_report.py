@@ -9,14 +9,14 @@ from typing import Any
 from clusterconsole.backends.health.catalog import describe
 from clusterconsole.backends.health.checks.base import counted
 from clusterconsole.backends.health.profile import Profiles
-from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
+from clusterconsole.backends.health.result import VERDICTS, CheckResult, CheckStatus, NodeHealth
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.plaintext import one_line
+from clusterconsole.backends.state import CHECK_ORDER
 from clusterconsole.console.output import show
 
 MAX_DETAIL_LENGTH = 600
 
-_CHECK_ORDER = (CheckStatus.FAIL, CheckStatus.WARN, CheckStatus.UNKNOWN, CheckStatus.PASS, CheckStatus.SKIPPED)
 _QUIET = (CheckStatus.PASS, CheckStatus.SKIPPED)
 _INDENT = " " * 11
 
@@ -54,11 +54,11 @@ def print_results(healths: Mapping[str, NodeHealth], excluded: Collection[str], 
     groups: dict[object, list[NodeHealth]] = defaultdict(list)
     for health in healths.values():
         outcomes = tuple((check.id, check.status, check.summary) for check in _shown(health, show_all))
-        groups[health.status, health.error, health.name in excluded, outcomes].append(health)
-    for members in sorted(groups.values(), key=lambda members: -list(NodeStatus).index(members[0].status)):
-        first, status = members[0], members[0].status.value
+        groups[health.verdict, health.error, health.name in excluded, outcomes].append(health)
+    for members in sorted(groups.values(), key=lambda members: -VERDICTS.index(members[0].verdict)):
+        first = members[0]
         remark = " (excluded)" if first.name in excluded else ""
-        show(f"{fold(health.name for health in members)}: {status}{remark}", status)
+        show(f"{fold(health.name for health in members)}: {first.verdict}{remark}", first.verdict)
         for line in filter(None, (first.error, first.advice)):
             show(f"  {one_line(line)}")
         _print_checks(_shown(first, show_all), members)
@@ -71,7 +71,7 @@ def _shown(health: NodeHealth, show_all: bool) -> list[CheckResult]:
     checks = (
         check for check in health.checks if show_all or check.status not in _QUIET or describe(check.id).group == "Deep"
     )
-    return sorted(checks, key=lambda check: _CHECK_ORDER.index(check.status))
+    return sorted(checks, key=lambda check: CHECK_ORDER.index(check.status))
 
 
 def _print_checks(checks: Sequence[CheckResult], members: Sequence[NodeHealth]) -> None:
@@ -99,9 +99,9 @@ def _found(health: NodeHealth, check_id: str) -> str | None:
 
 
 def _total(healths: Collection[NodeHealth]) -> str:
-    nodes = Counter(health.status for health in healths)
+    nodes = Counter(health.verdict for health in healths)
     checks = Counter(check.status for health in healths for check in health.checks)
-    of_nodes = ", ".join(f"{nodes[status]:,} {status}" for status in reversed(NodeStatus) if nodes[status])
+    of_nodes = ", ".join(f"{nodes[verdict]:,} {verdict}" for verdict in reversed(VERDICTS) if nodes[verdict])
     of_checks = ", ".join(f"{checks[status]:,} {status}" for status in CheckStatus if checks[status])
     checked = f" {counted(checks.total(), 'check')}: {of_checks}." if checks else ""
     return f"{counted(len(healths), 'node')}: {of_nodes}.{checked}"

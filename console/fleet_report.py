@@ -61,7 +61,7 @@ def _row(node: NodeState) -> list[object]:
     return [
         node.name,
         _status(node),
-        models or ("unknown" if facts.gpu_error else "none"),
+        models or ("unknown" if facts.gpu_error or facts.gpus or facts.is_blank else "none"),
         units.percent(mean(gpu.utilization_pct for gpu in gpus)),
         f"{units.size(used)}/{units.size(capacity)}" if capacity else None,
         units.celsius(max((gpu.temperature_c for gpu in gpus if gpu.temperature_c is not None), default=None)),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from clusterconsole import __version__
 from clusterconsole.backends.facts import NodeFacts
-from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
+from clusterconsole.backends.health.result import NOT_CHECKED, CheckResult, CheckStatus, NodeHealth, NodeStatus
 from clusterconsole.backends.hosts.exclusions import utc_time
 from clusterconsole.backends.hosts.host import Exclusion
 from clusterconsole.backends.hosts.nodeset import fold
@@ -18,7 +18,7 @@ from clusterconsole.backends.store import Event
 
 KERNEL_LINES = 40
 
-_NODE_ORDER = (NodeStatus.FAIL, NodeStatus.UNREACHABLE, NodeStatus.UNKNOWN, NodeStatus.WARN, NodeStatus.PASS)
+_NODE_ORDER = ("fail", "unreachable", "unknown", "warn", NOT_CHECKED, "pass")
 _CHECK_ORDER = (CheckStatus.FAIL, CheckStatus.WARN, CheckStatus.UNKNOWN)
 # An underscore inside a word is no markup, and check ids are full of them. Nor are brackets that make no link.
 _MARKUP = re.compile(r"[\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|(?<=!)\[")
@@ -33,23 +33,19 @@ def format_report(
     simulated: bool = False,
 ) -> str:
     """Every node that did not pass gets a section, and so does the only node of a report."""
-    counts = Counter(health.status for health in healths)
+    worst_first = sorted(healths, key=lambda health: _NODE_ORDER.index(health.verdict))
+    groups = defaultdict(list)
+    for health in worst_first:
+        groups[health.verdict].append(health.name)
     blocks = [
         "# Node health report",
         f"Written {utc_time(time.time())} by clusterconsole {__version__}. All times are UTC.",
         "**The hardware in this report is simulated.**" if simulated else "",
         *(f"Left out: {_text(trouble)}" for trouble in troubles),
-        _table(
-            ("Status", "Count", "Nodes"),
-            [
-                (status, counts[status], fold(health.name for health in healths if health.status is status))
-                for status in _NODE_ORDER
-                if counts[status]
-            ],
-        ),
+        _table(("Status", "Count", "Nodes"), [(word, len(names), fold(names)) for word, names in groups.items()]),
         *_unknown_checks(healths),
     ]
-    for health in sorted(healths, key=lambda health: _NODE_ORDER.index(health.status)):
+    for health in worst_first:
         if health.status is not NodeStatus.PASS or len(healths) == 1:
             blocks += _node(health, exclusions.get(health.name, ()), timelines.get(health.name, ()))
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -67,7 +63,7 @@ def _unknown_checks(healths: Iterable[NodeHealth]) -> Iterator[str]:
 
 
 def _node(health: NodeHealth, exclusions: Sequence[Exclusion], timeline: Sequence[Event]) -> Iterator[str]:
-    yield f"## {_text(health.name)}: {health.status}"
+    yield f"## {_text(health.name)}: {health.verdict}"
     yield _fields(
         [
             ("Checked", utc_time(health.checked_at) if health.checked_at else None),

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from clusterconsole.backends.facts import NodeFacts
 from clusterconsole.backends.records import TextEnum
 
+NOT_CHECKED = "not checked"
+
 
 class CheckStatus(TextEnum):
     PASS = "pass"
@@ -23,6 +25,10 @@ class NodeStatus(TextEnum):
     UNKNOWN = "unknown"
     WARN = "warn"
     PASS = "pass"
+
+
+# Every `NodeHealth.verdict`, worst first.
+VERDICTS = ("unreachable", "fail", "unknown", "warn", NOT_CHECKED, "pass")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +61,12 @@ class NodeHealth:
     @property
     def failed(self) -> tuple[CheckResult, ...]:
         return tuple(check for check in self.checks if check.status is CheckStatus.FAIL)
+
+    @property
+    def verdict(self) -> str:
+        """Its status, for people. A node has the status `pass` even if every check was unknown or skipped."""
+        nothing_passed = not any(check.status is CheckStatus.PASS for check in self.checks)
+        return NOT_CHECKED if self.status is NodeStatus.PASS and nothing_passed else self.status.value
 
 
 # Reads the named nodes afresh and judges them.

@@ -9,8 +9,13 @@ import select
 import struct
 import termios
 
+import pytest
+
 from clusterconsole.backends.demo.faults import Fault
+from clusterconsole.backends.facts import Gpu, NodeFacts
+from clusterconsole.console.fleet_report import show_fleet
 from tests.support.demo import make_demo  # noqa: F401
+from tests.support.fleets import fleet_of, node
 from tests.support.waiting import wait_until
 
 
@@ -22,7 +27,7 @@ def test_it_prints_the_fleet_once_and_fails_only_for_nodes_that_are_not_excluded
     result = cli(*flags, "--json")
     well, broken, down = json.loads(result.stdout)["nodes"]
     assert result.returncode == 1
-    assert [node["status"] for node in (well, broken, down)] == ["pass", "fail", "unreachable"]
+    assert [entry["status"] for entry in (well, broken, down)] == ["pass", "fail", "unreachable"]
     assert (well["name"], well["error"], len(well["gpus"])) == ("gpu01", None, 8)
     assert well["gpus"][0].items() >= {"index": 0, "vendor": "nvidia", "memory_total_bytes": 80 * 2**30}.items()
     assert well["ib"][0].items() >= {"device": "mlx5_0", "port": 1, "state": "ACTIVE", "rate_gbps": 400}.items()
@@ -34,6 +39,19 @@ def test_it_prints_the_fleet_once_and_fails_only_for_nodes_that_are_not_excluded
     rows = result.stdout.splitlines()
     assert (result.returncode, [row.split()[1] for row in rows]) == (0, ["STATUS", "pass", "fail", "unreachable"])
     assert "7 x" in rows[2] and "excluded: RMA [/x]" in rows[2] and "\x1b" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("facts", "word"),
+    [
+        (NodeFacts(0, kernel="6.8"), "none"),
+        (NodeFacts(0), "unknown"),
+        (NodeFacts(0, gpus=(Gpu(0, "nvidia", error="GPU is lost"),)), "unknown"),
+    ],
+)
+def test_a_node_is_said_to_have_no_gpus_only_if_that_was_seen(capsys, facts, word):
+    show_fleet(fleet_of([node("g1", facts=facts)]))
+    assert capsys.readouterr().out.splitlines()[1].split()[2] == word
 
 
 def test_a_bad_hostfile_argument_is_one_message(cli):

@@ -57,6 +57,17 @@ def test_unknown_checks_show_and_fail_only_a_strict_run(local):
     assert local.check("--strict", "--only", "check_hw_ib, gpu_count").returncode == 0
 
 
+@pytest.mark.parametrize(("check", "status"), [("gpu_xid", "unknown"), ("gpu_xgmi", "skipped")])
+def test_people_are_not_told_that_a_node_passed_if_no_check_did(local, tmp_path, check, status):
+    local.machine.remove("/dev/kmsg")
+    done = local.check("--only", check, "--report", "r.md")
+    lines, report = done.stdout.splitlines(), (tmp_path / "r.md").read_text()
+    assert (done.returncode, lines[0]) == (0, "localhost: not checked")
+    assert lines[-1] == f"1 node: 1 not checked. 1 check: 1 {status}."
+    assert "| not checked | 1 | localhost |" in report and "## localhost: not checked" in report
+    assert json.loads(local.check("--only", check, "--json").stdout)["nodes"][0]["status"] == "pass"
+
+
 def test_own_checks_and_only(local, tmp_path):
     (tmp_path / "p.yaml").write_text(
         f"""
