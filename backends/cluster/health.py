@@ -16,7 +16,7 @@ from clusterconsole.backends.health.checks.base import Subject
 from clusterconsole.backends.health.judge import node_status, run_checks
 from clusterconsole.backends.health.peers import Norm, Peers
 from clusterconsole.backends.health.profile import Profile, Profiles
-from clusterconsole.backends.health.result import CheckResult, NodeHealth, NodeStatus
+from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
 from clusterconsole.backends.hosts.nodeset import expand
 from clusterconsole.backends.paths import cache_dir
 from clusterconsole.backends.records import MalformedRecord, decode
@@ -50,6 +50,7 @@ class Health:
         self._cluster = cluster
         self._readings: dict[str, _Reading | NodeHealth] = {}
         self._added: dict[str, dict[str, CheckResult]] = {}
+        self._boot_ids: dict[str, str | None] = {}
         self._hostnames: dict[str, str] = {}
         self._peers = Peers()
         self._unjudged: set[str] = set()
@@ -78,7 +79,13 @@ class Health:
 
     def add_results(self, name: str, results: Iterable[CheckResult]) -> None:
         """Deep results. They count from the next `judge`, until they are replaced or the node reboots."""
-        self._added.setdefault(name, {}).update((result.id, result) for result in results)
+        added = self._added.setdefault(name, {})
+        for result in results:
+            old = added.get(result.id)
+            # A run that measured nothing, as on a busy node, does not clear a fault.
+            is_unmeasured = result.status is CheckStatus.UNKNOWN or result.missing_program
+            if not (is_unmeasured and old and old.status in (CheckStatus.FAIL, CheckStatus.WARN)):
+                added[result.id] = result
         if name in self._readings:
             self._unjudged.add(name)
 
@@ -105,9 +112,10 @@ class Health:
         except MalformedRecord as error:
             self._note_unreached(name, f"the node sent garbage: {error.message}", None)
         else:
-            before = self.latest.get(name)
-            if before and before.facts and before.facts.boot_id != reading.facts.boot_id:
+            boot_id = reading.facts.boot_id
+            if self._boot_ids.get(name, boot_id) != boot_id:
                 self._added.pop(name, None)
+            self._boot_ids[name] = boot_id
             self._readings[name] = reading
             self._peers.put(name, reading.facts, reading.clock_offset_s)
         self._unjudged.add(name)

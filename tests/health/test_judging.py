@@ -63,6 +63,25 @@ async def test_deep_results_last_until_a_reboot(fleet):
     assert (await fleet.health.survey(["n0"]))["n0"].status is NodeStatus.PASS
 
 
+@pytest.mark.parametrize(("boot_id", "expected"), [("a", {"gpu_bw": "fail"}), ("b", {})])
+async def test_a_reboot_is_noticed_though_the_node_was_seen_down_in_between(fleet, boot_id, expected):
+    await fleet.health.survey(["n0"])
+    fleet.health.add_results("n0", [CheckResult("gpu_bw", CheckStatus.FAIL, "slow")])
+    for answer in (NodeDown("n0", Step.ROUTE, "no route"), {**fleet.answers["n0"], "boot_id": boot_id}):
+        fleet.answers["n0"] = answer
+        healths = await fleet.health.survey(["n0"])
+    assert problems(healths["n0"]) == expected
+
+
+async def test_only_a_new_measurement_clears_a_deep_failure(fleet):
+    await fleet.health.survey(["n0"])
+    seen = []
+    for status in ("fail", "unknown", "pass", "unknown"):
+        fleet.health.add_results("n0", [CheckResult("gpu_bw", CheckStatus(status), "")])
+        seen.append(result((await fleet.health.judge())["n0"], "gpu_bw").status.value)
+    assert seen == ["fail", "fail", "pass", "unknown"]
+
+
 async def test_growth_of_errors_shows_from_one_run_to_the_next(tmp_path):
     machine = Machine(tmp_path).add_port("mlx5_0")
 
