@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from clusterconsole.backends.cluster.claim import Claim
 from clusterconsole.backends.cluster.pairs import Entrant, Method, divisions, enter, line_gbps, measure_pair
+from clusterconsole.backends.facts import NodeFacts
 from clusterconsole.backends.health.checks.base import counted
 from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK
 from clusterconsole.backends.health.deep.commands import PYTHONS
@@ -76,11 +77,7 @@ class DeepChecks:
     async def _claim(
         self, names: Sequence[str], stack: contextlib.AsyncExitStack, more_programs: Sequence[str] = ()
     ) -> tuple[list[Claim], dict[str, NodeError]]:
-        healths = await self._cluster.health.survey(names)
-        facts = {name: found for name in names if (found := healths[name].facts) and not healths[name].error}
-        refusals = {
-            name: NodeError(name, healths[name].error or "it was not read") for name in names if name not in facts
-        }
+        facts, refusals = await self._look(names)
 
         async def take(session: NodeSession) -> Claim:
             return await Claim.take(session, facts[session.name], stack, more_programs)
@@ -92,11 +89,24 @@ class DeepChecks:
     async def _look_again(self, claims: Sequence[Claim]) -> None:
         """Somebody may have started work, by other means than ours, since the last test."""
         held = {claim.name: claim for claim in claims if not claim.lost}
-        for name, health in (await self._cluster.health.survey(list(held))).items():
-            if name in held and health.facts and not health.error:
-                held[name].look_again(health.facts)
-            elif name in held:
-                held[name].lose(NodeError(name, health.error or "it was not read"))
+        facts, refusals = await self._look(list(held))
+        for name, found in facts.items():
+            held[name].look_again(found)
+        for name, error in refusals.items():
+            held[name].lose(error)
+
+    async def _look(self, names: Sequence[str]) -> tuple[dict[str, NodeFacts], dict[str, NodeError]]:
+        """Fresh facts of the nodes whose work can be seen, and why nothing may run on the others."""
+        facts, refusals = {}, {}
+        for name, health in (await self._cluster.health.survey(names)).items():
+            if not health.facts:
+                refusals[name] = NodeError(name, health.error or "it was not read")
+            elif trouble := health.facts.gpu_error:
+                # A job goes on running after an upgrade of the driver has broken NVML.
+                refusals[name] = NodeError(name, f"it may be busy, as its GPUs cannot be read: {trouble}")
+            else:
+                facts[name] = health.facts
+        return facts, refusals
 
     async def _run_check(
         self, check: str, claims: Sequence[Claim], on_progress: OnProgress

@@ -53,6 +53,16 @@ def test_a_busy_node_is_refused_and_a_missing_program_is_skipped(make_site):
     assert not site.machines[0].calls("nvbandwidth")
 
 
+def test_nothing_runs_on_a_node_whose_gpus_may_be_in_use_unseen(make_site):
+    site = make_site(1)
+    machine = site.machines[0]
+    mismatch = "Failed to initialize NVML: Driver/library version mismatch"
+    (machine.folder / "bin/nvidia-smi").write_text(f"#!/bin/sh\necho {mismatch}; exit 18\n")
+    (node,) = checks(site.json("check", "--only", "ib_bw_non_gdr"))
+    assert node["ib_bw_non_gdr"]["summary"].startswith("not run: it may be busy, as its GPUs cannot be read: ")
+    assert not (machine.folder / "calls").exists()
+
+
 @pytest.mark.slow
 def test_a_job_that_starts_ends_the_benchmark_and_is_not_harmed(make_site):
     site = make_site(1)
