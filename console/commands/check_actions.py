@@ -130,15 +130,23 @@ def _refuse_to_replace_input(report: str, cluster: Cluster) -> None:
 
 
 def _write_report(path: Path, text: str) -> None:
-    if not path.exists() or path.is_file():
+    stream = _own_stream(path)
+    if stream is None and (os.path.isfile(path) or not os.path.exists(path)):
         replace_file(path, text.encode())
         return
-    # Such as /dev/stdout or a pipe, which must not be replaced.
+    # A pipe or a device must not be replaced, and nor must the log that /dev/stdout leads to.
     try:
-        with path.open("ab") as file:
+        with open(path if stream is None else os.dup(stream), "ab") as file:
             file.write(text.encode())
     except OSError as error:
         raise ClusterConsoleError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _own_stream(path: Path) -> int | None:
+    """The descriptor of stdout or stderr, if `path` is where it goes."""
+    with contextlib.suppress(OSError):
+        return next((number for number in (1, 2) if os.path.samestat(path.stat(), os.fstat(number))), None)
+    return None
 
 
 def _show_progress(progress: Progress) -> None:

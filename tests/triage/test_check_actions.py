@@ -72,6 +72,22 @@ def test_a_report_that_cannot_be_written_is_an_error_after_the_results(run, tmp_
     assert len(json.loads(result.stdout)["nodes"]) == 4
 
 
+@pytest.mark.parametrize("flag", ["--report", "--save-profile"])
+def test_a_path_that_cannot_even_be_looked_up_is_one_message(run, flag):
+    result = run("check", flag, "x" * 300)
+    assert result.returncode == 1 and "File name too long" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("mode", "kept"), [("a", "earlier\n"), ("w", "")])
+def test_a_report_to_stdout_does_not_replace_the_file_that_stdout_goes_to(cli, tmp_path, mode, kept):
+    log = tmp_path / "log"
+    log.write_text("earlier\n")
+    with log.open(mode) as stdout:
+        cli.start("check", "-w", "localhost", "--only", "hw_swap", "--report", "/dev/stdout", stdout=stdout).wait()
+    assert log.read_text().startswith(f"{kept}# Node health report")
+    assert log.read_text().endswith("1 node: 1 pass. 1 check: 1 pass.\n")
+
+
 def test_a_report_never_replaces_the_hostfile(cli, tmp_path):
     (tmp_path / "hosts").write_text("localhost\n")
     result = cli("check", "--only", "hw_swap", "--report", "hosts")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +25,7 @@ _RANDOM_INTERFACES = "enP"
 
 def refuse_to_replace(path: Path) -> None:
     """Only a profile that holds nothing but what saving writes may be replaced."""
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
+    if not os.path.exists(path) or (path.is_file() and not path.stat().st_size):
         return
     try:
         keys = read_yaml(path, "profile").mapping().keys() if path.is_file() else None
