@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
 import sys
 from typing import NoReturn
@@ -70,10 +71,20 @@ def _refuse_misplaced_command(args: list[str]) -> None:
     if not args or os.path.exists(args[0]):
         return
     if args[0].startswith("-"):
-        if command := next((word for word in args if word in COMMANDS and not os.path.exists(word)), None):
+        words = _without_values(args)
+        if command := next((word for word in words if word in COMMANDS and not os.path.exists(word)), None):
             raise click.UsageError(f"Put the command before its options: clusterconsole {command} {args[0]} ...")
     elif near := difflib.get_close_matches(args[0], COMMANDS, n=1, cutoff=0.75):
         raise click.UsageError(f"{args[0]!r} is neither a command nor a hostfile. Did you mean {near[0]!r}?")
+
+
+def _without_values(args: list[str]) -> list[str]:
+    """A user, a node or a hostfile may have the name of a command."""
+    from clusterconsole.console.commands.hosts import hosts_command
+
+    options = [param for param in hosts_command.params if isinstance(param, click.Option) and not param.is_flag]
+    flags = {flag for option in options for flag in option.opts}
+    return [word for before, word in itertools.pairwise(args) if before.replace("_", "-") not in flags]
 
 
 @click.group(

@@ -60,6 +60,13 @@ def test_a_bad_hostfile_argument_is_one_message(cli):
         assert result.returncode == 2 and cause in result.stderr and "Traceback" not in result.stderr
 
 
+def test_an_options_value_is_not_taken_for_a_misplaced_command(cli):
+    assert cli("-l", "demo", "-w", "localhost", "--json").stdout.startswith("{")
+    assert "cannot read the hostfile" in cli("-H", "hosts").stderr
+    for args in (("-w", "localhost", "check"), ("--json", "check")):
+        assert f"before its options: clusterconsole check {args[0]} ..." in cli(*args).stderr
+
+
 def test_on_a_terminal_it_offers_this_machine_and_opens_a_shell_there(cli, tmp_path):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 35, 120, 0, 0))
