@@ -47,20 +47,25 @@ def exclude_command(
     expires_at = None if duration is None else time.time() + parse_duration(duration)
     selection, wanted = _with_targets(nodes, _parse(targets))
 
-    async def work() -> list[Exclusion]:
-        made = []
+    made: list[Exclusion] = []
+
+    async def work() -> None:
         async with nodes.cluster(selection) as cluster:
             # GPUs first: a node may refuse their numbers, and whole nodes cannot fail.
             for names, gpus in sorted(wanted, key=lambda target: not target[1]):
-                made += await cluster.triage.exclude(names, reason, gpus=gpus, expires_at=expires_at)
+                made.extend(await cluster.triage.exclude(names, reason, gpus=gpus, expires_at=expires_at))
             note_history_trouble(cluster)
-        return made
 
-    made = asyncio.run(work())
+    try:
+        asyncio.run(work())
+    finally:
+        # Those before a target that is refused are in force.
+        _note_changes("Excluded {}: {}", made)
     if by_index := [entry for entry in made if entry.gpu_index is not None and not entry.gpu_uuid]:
         where = fold(entry.node for entry in by_index)
         note(f"No UUID could be read on {where}, so the index alone is stored. It shifts if a GPU drops out.", "warn")
-    _show_changes("Excluded {}: {}", made, as_json)
+    if as_json:
+        show_json({"exclusions": _as_json(made)})
     return 0
 
 
@@ -82,7 +87,10 @@ def include_command(targets: tuple[str, ...], nodes: NodeOptions, as_json: bool)
             note_history_trouble(cluster)
         return lifted
 
-    _show_changes("Included {}, which was out for: {}", asyncio.run(work()), as_json)
+    lifted = asyncio.run(work())
+    _note_changes("Included {}, which was out for: {}", lifted)
+    if as_json:
+        show_json({"exclusions": _as_json(lifted)})
     return 0
 
 
@@ -251,11 +259,9 @@ def _note_unchanged(
         note(f"Not excluded: {fold(untouched)}{':' if gpus else ''}{','.join(map(str, gpus))}")
 
 
-def _show_changes(line: str, exclusions: Sequence[Exclusion], as_json: bool) -> None:
+def _note_changes(line: str, exclusions: Sequence[Exclusion]) -> None:
     for target, text in summarised(exclusions):
         note(line.format(target, text))
-    if as_json:
-        show_json({"exclusions": _as_json(exclusions)})
 
 
 def _as_json(entries: Sequence[Exclusion | Drain]) -> list[dict[str, object]]:

@@ -66,6 +66,13 @@ def test_a_fault_in_a_gpu_that_is_already_out_does_not_cost_the_node(demo, run):
     assert json.loads(run("check", "--only", "gpu_ecc", "--exclude-failed", "--json").stdout)["excluded"] == []
 
 
+def test_what_was_excluded_before_a_refused_target_is_named(run, cli):
+    result = run("exclude", "gpu01:0", "gpu02:9", "--reason", "ECC")
+    assert result.returncode == 2 and "gpu02 has no GPU 9" in result.stderr
+    assert "Excluded GPU 0 of gpu01: ECC" in result.stderr
+    assert [entry["node"] for entry in cli.json("exclusions")["exclusions"]] == ["gpu01"]
+
+
 def test_a_report_that_cannot_be_written_is_an_error_after_the_results(run, tmp_path):
     result = run("check", "--json", "--report", tmp_path)
     assert result.returncode == 1 and f"cannot write {tmp_path}" in result.stderr
