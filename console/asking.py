@@ -66,7 +66,7 @@ async def _ask_program(program: str, prompt: str) -> str | None:
     try:
         code, output, _ = await capture([program, prompt], ASKPASS_LIMIT_S)
     except (Failure, asyncio.TimeoutError) as error:
-        note(f"$SSH_ASKPASS: {error or 'no answer'}", "warn")
+        note(f"$SSH_ASKPASS: {str(error) or 'no answer'}", "warn")
         return None
     return None if code else output.partition("\n")[0].removesuffix("\r")
 
