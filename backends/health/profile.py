@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+MAX_ATTEMPTS = 10
+
 
 @dataclass(frozen=True, slots=True)
 class SizeRange:
@@ -22,6 +24,7 @@ class SizeRange:
 @dataclass(frozen=True, slots=True)
 class AllReduce:
     bus_gb_per_s: float
+    # From 1 to MAX_ATTEMPTS.
     attempts: int = 1
     # As nccl-tests takes it, such as "8G".
     size: str | None = None

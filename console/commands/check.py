@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,10 @@ import click
 from clusterconsole.backends.errors import ClusterConsoleError, InputError
 from clusterconsole.console.commands.options import NodeOptions, json_option, node_options
 from clusterconsole.console.output import note, show_json, show_table
+from clusterconsole.console.progress import draw_bar, erase_bar
 
 if TYPE_CHECKING:
+    from clusterconsole.backends.cluster.deep import Progress
     from clusterconsole.backends.cluster.facade import Cluster
     from clusterconsole.backends.health.result import NodeHealth
 
@@ -69,15 +72,17 @@ async def _check(nodes: NodeOptions, flags: _Flags) -> int:
     from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK
     from clusterconsole.backends.hosts.exclusions import is_whole_node
     from clusterconsole.console.check_report import check_json, print_results
-    from clusterconsole.console.commands.check_actions import act_on_results, run_deep
+    from clusterconsole.console.commands.check_actions import act_on_results
 
     async with nodes.cluster() as cluster:
         only = _prepare(cluster, flags)
         excluded = {entry.node for entry in await cluster.triage.exclusions() if is_whole_node(entry)}
         await _survey(cluster, flags, only, excluded)
-        deep = flags.deep or bool(only and only & DEEP_CHECKS.keys())
-        pairs = flags.pairs or bool(only and PAIR_CHECK in only)
-        await run_deep(cluster, cluster.names, deep=deep, pairs=pairs, only=only)
+        deep, pairs = (bool(only & DEEP_CHECKS.keys()), PAIR_CHECK in only) if only else (flags.deep, flags.pairs)
+        if deep:
+            await cluster.deep.run(cluster.names, only=only, on_progress=_show_progress)
+        if pairs:
+            await cluster.deep.pairs(cluster.names, on_progress=_show_progress)
         whole = await cluster.health.judge()
         healths = _narrowed(whole, cluster.names, only)
         outcome = await act_on_results(
@@ -121,7 +126,8 @@ def _prepare(cluster: Cluster, flags: _Flags) -> set[str] | None:
     known = [*BY_ID, *cluster.health.profile.own_checks]
     words = re.findall(r"[^\s,]+", ",".join(flags.only)) or [""]
     only = {word if word in known else word.removeprefix("check_") for word in words}
-    for word in sorted(only.difference(known)):
+    if unknown := only.difference(known):
+        word = min(unknown)
         near = difflib.get_close_matches(word, known, n=1)
         advice = f"Did you mean {near[0]}?" if near else "`clusterconsole check --list` names them."
         raise InputError(f"--only: there is no check {word!r}", advice)
@@ -157,6 +163,17 @@ async def _survey(cluster: Cluster, flags: _Flags, only: set[str] | None, exclud
         raise
     finally:
         naming.cancel()
+
+
+def _show_progress(progress: Progress) -> None:
+    """A bar on a terminal. Elsewhere, a line as each step starts."""
+    text, done, total = progress
+    if done == 0 and not sys.stderr.isatty():
+        note(f"Running {text}")
+    if done < total:
+        draw_bar(done / total, f"{done}/{total} {text}")
+    else:
+        erase_bar()
 
 
 def _narrowed(healths: Mapping[str, NodeHealth], names: Sequence[str], only: set[str] | None) -> dict[str, NodeHealth]:

@@ -1,18 +1,16 @@
-"""What `check` does beside the passive checks: --deep, --pairs, --exclude-failed, --on-fail and --report."""
+"""What `check` does with its results: --exclude-failed, --on-fail and --report."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clusterconsole.backends.atomic import replace_file
 from clusterconsole.backends.errors import ClusterConsoleError
-from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK
 from clusterconsole.backends.health.result import NodeHealth, NodeStatus
 from clusterconsole.backends.hosts.exclusions import is_whole_node, summarised
 from clusterconsole.backends.hosts.nodeset import fold
@@ -20,10 +18,7 @@ from clusterconsole.console.commands.triage import note_history_trouble
 from clusterconsole.console.output import note
 
 if TYPE_CHECKING:
-    from clusterconsole.backends.cluster.deep import Progress
     from clusterconsole.backends.cluster.facade import Cluster
-
-_BAR_WIDTH = 20
 
 
 @dataclass
@@ -36,16 +31,6 @@ class Outcome:
         note(f"clusterconsole: {error}", "fail")
         self.ok = False
         self.json.setdefault("errors", []).append(error.message)
-
-
-async def run_deep(
-    cluster: Cluster, names: Sequence[str], *, deep: bool, pairs: bool, only: Collection[str] | None = None
-) -> None:
-    """The results go to `cluster.health`."""
-    if deep and (not only or DEEP_CHECKS.keys() & only):
-        await cluster.deep.run(names, only=only or None, on_progress=_show_progress)
-    if pairs and (not only or PAIR_CHECK in only):
-        await cluster.deep.pairs(names, on_progress=_show_progress)
 
 
 async def act_on_results(
@@ -147,15 +132,3 @@ def _own_stream(path: Path) -> int | None:
     with contextlib.suppress(OSError):
         return next((number for number in (1, 2) if os.path.samestat(path.stat(), os.fstat(number))), None)
     return None
-
-
-def _show_progress(progress: Progress) -> None:
-    """A bar that redraws on a terminal. Elsewhere, a line as each step starts."""
-    if not sys.stderr.isatty():
-        if progress.done == 0:
-            note(f"Running {progress.text}")
-        return
-    filled = _BAR_WIDTH * progress.done // max(1, progress.total)
-    bar = f"[{'#' * filled:<{_BAR_WIDTH}}] {progress.done}/{progress.total} {progress.text}"
-    sys.stderr.write(f"\r\x1b[K{bar[:79] if progress.done < progress.total else ''}")
-    sys.stderr.flush()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ import click
 
 from clusterconsole.console.commands.options import NodeOptions, json_option, node_options
 from clusterconsole.console.output import note, show_json
+from clusterconsole.console.progress import draw_bar, erase_bar
 
 if TYPE_CHECKING:
     from clusterconsole.backends.cluster.shell import CopyProgress
@@ -73,16 +73,10 @@ class _Meter:
             self._drawn_at = time.monotonic()
             share = progress.sent_bytes / max(1, progress.total_bytes)
             amount = f"{progress.sent_bytes / MIB:,.0f} of {progress.total_bytes / MIB:,.0f} MiB"
-            self._draw(f"[{'#' * int(share * 20):20}] {share:4.0%}  {amount}  {len(self.results)}/{self._nodes} nodes")
+            draw_bar(share, f"{share:4.0%}  {amount}  {len(self.results)}/{self._nodes} nodes")
 
     def close(self) -> None:
-        self._draw("")
-
-    def _draw(self, text: str) -> None:
-        if sys.stderr.isatty():
-            with contextlib.suppress(OSError):
-                sys.stderr.write(f"\r\x1b[K{text}")
-                sys.stderr.flush()
+        erase_bar()
 
 
 def _report(archive: Archive, names: Sequence[str], results: Mapping[str, NodeError | None], as_json: bool) -> bool:

@@ -36,7 +36,7 @@ def nodes_command(nodes: NodeOptions, as_json: bool) -> int:
     if not hosts:
         advice = "`clusterconsole include NODES` lifts an exclusion."
         raise ClusterConsoleError(f"every node of {selection.source} is excluded", advice)
-    hosts = _counted(hosts, selection)
+    hosts = _with_counts(hosts, selection)
     if as_json:
         keys = ("name", "host", "user", "port", "slots", "devices")
         show_json({"hosts": [{key: getattr(host, key) for key in keys} for host in hosts]})
@@ -64,7 +64,7 @@ def _exclusions(nodes: NodeOptions, selection: Selection) -> list[Exclusion]:
     return found
 
 
-def _counted(hosts: list[Host], selection: Selection) -> list[Host]:
+def _with_counts(hosts: list[Host], selection: Selection) -> list[Host]:
     """Apply --num-gpus and --num-nodes. With the second, a node that has too few slots is passed over."""
     if count := selection.num_gpus:
         short = [host for host in hosts if host.devices is not None and len(host.devices) < count]

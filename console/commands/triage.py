@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -102,17 +102,14 @@ def exclusions_command(nodes: NodeOptions, as_json: bool) -> int:
 
     Where there is Slurm, the nodes that it has drained are listed too.
     """
-    index = HostIndex(nodes.selection().hosts, nodes.ssh_port) if _names_nodes(nodes) else None
+    is_chosen = _chooser(nodes)
 
     async def work() -> tuple[list[Exclusion], list[Drain]]:
         async with _offline(nodes) as cluster:
             found, drains = await cluster.triage.exclusions(), await cluster.triage.slurm_drains()
             if cluster.triage.file.is_missing:
                 note(f"{cluster.triage.file.path} does not exist yet.", "warn")
-        return (
-            [entry for entry in found if not index or index.find(entry.node)],
-            [drain for drain in drains if not index or index.find(drain.node)],
-        )
+        return [entry for entry in found if is_chosen(entry.node)], [one for one in drains if is_chosen(one.node)]
 
     exclusions, drains = asyncio.run(work())
     if as_json:
@@ -179,9 +176,9 @@ async def _show_timelines(nodes: NodeOptions, names: list[str], start: float, si
 
 
 async def _show_offenders(nodes: NodeOptions, start: float, since: str, as_json: bool) -> None:
-    index = HostIndex(nodes.selection().hosts, nodes.ssh_port) if _names_nodes(nodes) else None
+    is_chosen = _chooser(nodes)
     async with _offline(nodes) as cluster:
-        tallies = [tally for tally in await cluster.triage.tallies(start) if not index or index.find(tally.node)]
+        tallies = [tally for tally in await cluster.triage.tallies(start) if is_chosen(tally.node)]
     repeats = {tally.node for tally in tallies if tally.is_repeat_offender}
     if as_json:
         entries = [
@@ -214,6 +211,12 @@ def _parse(targets: Sequence[str]) -> _Targets:
 
 def _names_nodes(nodes: NodeOptions) -> bool:
     return nodes.hostfile is not None or bool(nodes.nodeset or nodes.include or nodes.exclude)
+
+
+def _chooser(nodes: NodeOptions) -> Callable[[str], bool]:
+    """Whether the flags choose the node of a stored name. With no flags, they choose all."""
+    index = HostIndex(nodes.selection().hosts, nodes.ssh_port) if _names_nodes(nodes) else None
+    return lambda name: index is None or bool(index.find(name))
 
 
 def _offline(nodes: NodeOptions) -> Cluster:

@@ -21,6 +21,8 @@ GIB = 1024**3
 MAX_IN_SUMMARY = 2
 MAX_IN_DETAIL = 16
 
+NOTHING_TO_COMPARE = "any, as there is no profile and too few like nodes"
+NO_LOG = "the kernel log could not be read"
 LOG_ADVICE = "Let this user read the kernel log: add it to the group adm, or set kernel.dmesg_restrict=0."
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from clusterconsole.backends.health.checks.base import (
     FAIL,
+    NOTHING_TO_COMPARE,
     PASS,
     SKIPPED,
     WARN,
@@ -22,7 +23,6 @@ from clusterconsole.backends.health.checks.base import (
 from clusterconsole.backends.health.peers import MEMORY_TOLERANCE, ethernet_links
 from clusterconsole.backends.health.profile import SizeRange
 
-_NOTHING_TO_COMPARE = "any, as there is no profile and too few like nodes"
 # Azure's files list it because their checks run in Docker, which ours do not need.
 _DOCKER_BRIDGE = "docker0"
 
@@ -49,7 +49,7 @@ def hw_cpuinfo(subject: Subject) -> Finding:
     if usual:
         expected = _cpu_text(usual.value)
         return _compared(found, counts == usual.value, expected, advice, peers_have(usual, expected))
-    return Finding(PASS, found, _NOTHING_TO_COMPARE, found)
+    return Finding(PASS, found, NOTHING_TO_COMPARE, found)
 
 
 def _cpu_text(counts: tuple[int | None, ...]) -> str:
@@ -69,7 +69,7 @@ def hw_physmem(subject: Subject) -> Finding:
         expected = f"about {size_text(usual.value)}"
         fits = size >= usual.value * (1 - MEMORY_TOLERANCE)
         return _compared(found, fits, expected, advice, peers_have(usual, expected))
-    return Finding(PASS, found, _NOTHING_TO_COMPARE, found)
+    return Finding(PASS, found, NOTHING_TO_COMPARE, found)
 
 
 def hw_swap(subject: Subject) -> Finding:
@@ -83,7 +83,7 @@ def hw_swap(subject: Subject) -> Finding:
     if usual:
         expected = "swap" if usual.value else "none"
         return _compared(found, bool(size) == usual.value, expected, advice, peers_have(usual, expected))
-    return Finding(PASS, found, _NOTHING_TO_COMPARE, found)
+    return Finding(PASS, found, NOTHING_TO_COMPARE, found)
 
 
 def _range_text(wanted: SizeRange) -> str:
@@ -118,7 +118,7 @@ def hw_eth(subject: Subject) -> Finding:
     found = f"{counted(len(up), 'Ethernet link')} up"
     if usual:
         return _compared(found, len(up) >= usual.value, str(usual.value), advice, peers_have(usual))
-    return Finding(PASS, found, _NOTHING_TO_COMPARE, listed(up) or found)
+    return Finding(PASS, found, NOTHING_TO_COMPARE, listed(up) or found)
 
 
 def hw_topology(subject: Subject) -> Finding:

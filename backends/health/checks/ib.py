@@ -9,6 +9,7 @@ from clusterconsole.backends.facts import IbPort, NodeFacts
 from clusterconsole.backends.health.checks.base import (
     FAIL,
     LOG_ADVICE,
+    NO_LOG,
     PASS,
     SKIPPED,
     UNKNOWN,
@@ -233,7 +234,7 @@ def ib_link_flapping(subject: Subject) -> Finding:
         return _NO_PORTS
     totals = [port.errors.get(_LINK_DOWNED, 0) for port in facts.ib if port.errors is not None]
     if facts.kernel_events is None and (not totals or max(totals) >= limit):
-        return Finding(UNKNOWN, "the kernel log could not be read", expected, None, LOG_ADVICE)
+        return Finding(UNKNOWN, NO_LOG, expected, None, LOG_ADVICE)
     found = listed([f"{name} {count}" for name, count in losses.items()]) or "none"
     return Finding(PASS, expected, expected, found, source=facts.log_source)
 

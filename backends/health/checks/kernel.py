@@ -5,6 +5,7 @@ from __future__ import annotations
 from clusterconsole.backends.health.checks.base import (
     FAIL,
     LOG_ADVICE,
+    NO_LOG,
     PASS,
     SKIPPED,
     UNKNOWN,
@@ -21,7 +22,6 @@ from clusterconsole.backends.health.xids import is_fatal, meaning
 
 MAX_QUOTED_LINES = 4
 
-_NO_LOG = "the kernel log could not be read"
 _LOGS = "/dev/kmsg, journalctl -k, dmesg, /var/log"
 
 
@@ -31,7 +31,7 @@ def gpu_xid(subject: Subject) -> Finding:
     if not events and not facts.gpu_error and not any(gpu.vendor == "nvidia" for gpu in facts.gpus):
         return Finding(SKIPPED, "no NVIDIA GPU")
     if facts.kernel_events is None:
-        return Finding(UNKNOWN, _NO_LOG, expected, None, LOG_ADVICE, _LOGS)
+        return Finding(UNKNOWN, NO_LOG, expected, None, LOG_ADVICE, _LOGS)
     indices = {gpu.pci_address: gpu.index for gpu in facts.gpus if gpu.pci_address}
     faults: dict[str, Fault] = {}
     lines: dict[str, str] = {}
@@ -71,4 +71,4 @@ def oom_kills(subject: Subject) -> Finding:
     if facts.oom_kills_since_boot == 0:
         return Finding(PASS, expected, expected, "none since the boot", source="/proc/vmstat")
     found = f"{facts.oom_kills_since_boot} since the boot, at unknown times" if facts.oom_kills_since_boot else None
-    return Finding(UNKNOWN, _NO_LOG, expected, found, LOG_ADVICE, _LOGS)
+    return Finding(UNKNOWN, NO_LOG, expected, found, LOG_ADVICE, _LOGS)

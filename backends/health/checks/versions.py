@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from clusterconsole.backends.health.checks.base import (
+    NOTHING_TO_COMPARE,
     PASS,
     SKIPPED,
     WARN,
@@ -55,7 +56,7 @@ def _drift(subject: Subject, trait: str, noun: str, versions: Iterable[str | Non
         allowed = (usual.value,) if isinstance(usual.value, str) else usual.value
         expected, instead = from_peers(listed(allowed)), f"where {peers_have(usual, listed(allowed))}"
     else:
-        allowed, expected, instead = tuple(present), "any, as there is no profile and too few like nodes", ""
+        allowed, expected, instead = tuple(present), NOTHING_TO_COMPARE, ""
     if odd := [version for version in present if version not in allowed]:
         advice = "Bring it in line with the rest: mixed versions cause faults that are hard to trace."
         return Finding(WARN, f"{noun} {listed(odd)}, {instead}", expected, listed(present), advice)

@@ -213,7 +213,7 @@ def _all_reduce(
         return [Lane("bus bandwidth", figure, wanted.bus_gb_per_s if wanted else None) for figure in figures]
 
     step = Step((Command(argv, {**node.environ, **PCI_ORDER, **environ}),), (("all_reduce_perf", read),))
-    attempts = max(2, min(10, wanted.attempts if wanted else 0))
+    attempts = max(2, wanted.attempts if wanted else 0)
     return Recipe((step,), 600, "GB/s", " ".join(argv), advice, (_gpu_kind(gpus), size), attempts)
 
 

@@ -7,12 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from clusterconsole.backends.health.profile import AllReduce
+from clusterconsole.backends.health.profile import MAX_ATTEMPTS, AllReduce
 from clusterconsole.backends.health.profiles import azure
 from clusterconsole.backends.health.profiles.rules import MESSAGE_SIZE, Edit, port_name, size_range
 
 KIB = 1024
-MAX_ATTEMPTS = 10
 
 _ALL_REDUCE = "GB/S [ATTEMPTS] [SIZE] [TOPOLOGY]"
 # The arguments of each. Those in brackets may be left out.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import os
 import re
@@ -58,8 +57,7 @@ def _from_yaml(document: YamlValue, name: str, expand: Expand) -> Profiles:
             if check.text() not in BY_ID and check.text() not in own:
                 raise check.error(f"there is no check {check.text()!r}", "`clusterconsole check --list` names them.")
         rules.append(Rule(matches, read_edit(entries)))
-    profiles = Profiles(name, resolver(rules), own)
-    return dataclasses.replace(profiles, name=top["name"].text()) if "name" in top else profiles
+    return Profiles(top["name"].text() if "name" in top else name, resolver(rules), own)
 
 
 def _in_node_set(nodes: str, section: YamlValue, expand: Expand) -> Matcher:

@@ -9,7 +9,7 @@ from typing import Any
 
 from clusterconsole.backends.agent.probes.pci import normal_address
 from clusterconsole.backends.health.catalog import BY_ID
-from clusterconsole.backends.health.profile import AllReduce, CommandCheck, Profile, SizeRange
+from clusterconsole.backends.health.profile import MAX_ATTEMPTS, AllReduce, CommandCheck, Profile, SizeRange
 from clusterconsole.backends.health.profiles.rules import MESSAGE_SIZE, Edit, port_name, size_range
 from clusterconsole.backends.yamlfile import YamlValue
 
@@ -127,7 +127,8 @@ def _all_reduce(value: YamlValue) -> AllReduce:
     size = keys["size"].text() if "size" in keys else None
     if size is not None and not MESSAGE_SIZE.fullmatch(size):
         raise keys["size"].error(f"size must be written as nccl-tests takes it, such as 8G, not {size!r}")
-    return AllReduce(keys["bus_gb_per_s"].number(), keys["attempts"].integer(1, 10) if "attempts" in keys else 1, size)
+    attempts = keys["attempts"].integer(1, MAX_ATTEMPTS) if "attempts" in keys else 1
+    return AllReduce(keys["bus_gb_per_s"].number(), attempts, size)
 
 
 def _command(name: str, value: YamlValue) -> CommandCheck:
