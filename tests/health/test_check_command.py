@@ -129,11 +129,12 @@ def test_bad_input_is_refused_before_any_node_is_asked(local, tmp_path, argument
 
 def test_ctrl_c_prints_what_is_known_and_leaves_no_process(tmp_path, cli, make_lab):
     quick, stuck = (Machine(tmp_path, name).add_nvidia() for name in ("node0001", "node0002"))
-    stuck.program("nvidia-smi", f"echo $$ > {tmp_path}/pid; exec sleep 600")
+    stuck.program("nvidia-smi", f"echo $$ > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/pid; exec sleep 600")
     (tmp_path / "p.yaml").write_text("limits: {deadline_s: 600}")
     lab = make_lab(2, node_env={machine.name: machine.environ for machine in (quick, stuck)})
     process = cli.start("check", "-H", lab.hostfile, "-F", lab.ssh_config, "--profile", "p.yaml")
     wait_until(lambda: process.stderr.readline() == "Waiting for node0002\n")
+    wait_until((tmp_path / "pid").exists)
     process.send_signal(signal.SIGINT)
     stdout, stderr = process.communicate()
     assert (process.returncode, "node0001: pass" in stdout) == (130, True)

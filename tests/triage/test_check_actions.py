@@ -108,11 +108,18 @@ async def test_a_reason_is_never_shell_text(triage_of, tmp_path, monkeypatch):
     assert (run.output, run.text) == (reason, "--on-fail for n1 exited 3") and not (tmp_path / "hit").exists()
 
 
-async def test_a_command_that_hangs_is_ended_with_its_children(monkeypatch):
-    monkeypatch.setattr(sitecommand, "DEADLINE_S", 1.0)
-    run = await sitecommand.run_hook("sleep 300 & echo $!; wait", "n1", {})
+async def test_a_command_that_hangs_is_ended_with_its_children(monkeypatch, tmp_path):
+    within, started = sitecommand.within, tmp_path / "started"
+
+    async def once_started(work, deadline_s):
+        await eventually(started.exists)
+        return await within(work, deadline_s)
+
+    monkeypatch.setattr(sitecommand, "within", once_started)
+    monkeypatch.setattr(sitecommand, "DEADLINE_S", 0.01)
+    run = await sitecommand.run_hook(f"sleep 300 & echo $!; touch {started}; wait", "n1", {})
     assert run.exit_code is None and not run.ok
-    await eventually(lambda: not any(is_alive(int(pid)) for pid in run.output.split()))
+    await eventually(lambda: not is_alive(int(run.output)))
 
 
 def test_what_a_node_said_stays_text_in_the_report():
