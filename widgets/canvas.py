@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
+from rich.style import Style
 from textual import events
 from textual._styles_cache import StylesCache
 from textual.binding import Binding, BindingType
@@ -36,6 +37,7 @@ class Canvas(Widget):
     def __init__(self, *, id: str | None = None, classes: str | None = None) -> None:
         super().__init__(id=id, classes=classes)
         self._drawn: Sequence[Line] = ()
+        self._paper: tuple[int, Style] | None = None
 
     @property
     def ink(self) -> Ink:
@@ -58,8 +60,14 @@ class Canvas(Widget):
         if changed := [Region(0, y, width, 1) for y in rows if before[y : y + 1] != after[y : y + 1]]:
             self.refresh(*changed)
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._paper = None
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        return self.ink.strip(self._drawn[y] if y < len(self._drawn) else (), self.size.width, self.rich_style)
+        # Once for each paint: Textual works the style out from every ancestor, which costs more than the line does.
+        self._paper = self._paper or (self.size.width, self.rich_style)
+        return self.ink.strip(self._drawn[y] if y < len(self._drawn) else (), *self._paper)
 
     def on_mount(self) -> None:
         # Two themes may differ only in colours that no stylesheet gives this widget.

@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from clusterconsole.backends.cluster.facade import Cluster
 
 FRAME_S = 0.1
+# Nobody can read this many lines a frame, and a key that meets a repaint waits for it. So repaints are then rarer.
+FLOOD_LINES = 500
+FLOOD_FRAME_S = 0.3
 
 
 class ReadingScreen(ConsoleScreen):
@@ -251,19 +254,19 @@ class ReadingScreen(ConsoleScreen):
 
     async def _keep_drawing(self) -> None:
         drawn: object = None
-        trouble = None
+        drawn_views: list[LogView] = []
+        drawn_at, line_count, trouble = 0.0, 0, None
         while True:
             began, store, metrics = time.monotonic(), self.logs.store, self.metrics
             views = [column.view for column in self.logs.columns]
-            if (
-                self.is_current
-                and (state := (store, store.version, self.logs.activity, [(view, view.seen_lines) for view in views]))
-                != drawn
-            ):
+            state = (store, store.version, self.logs.activity, [(view, view.seen_lines) for view in views])
+            flooded, line_count = store.line_count - line_count >= FLOOD_LINES, store.line_count
+            if self.is_current and state != drawn:
                 await asyncio.to_thread(_catch_up, views, metrics, FRAME_S / 6 if self.logs.gives_way else FRAME_S)
-                drawn = None if metrics.behind else state
-                self.logs.redraw()
-                self.show_training()
+                if not flooded or views != drawn_views or began >= drawn_at + FLOOD_FRAME_S:
+                    drawn, drawn_views, drawn_at = None if metrics.behind else state, views, began
+                    self.logs.redraw()
+                    self.show_training()
             if store.trouble and not trouble:
                 self.notify(
                     f"The console {store.trouble}. The job and its own logs are not affected.", severity="error"
