@@ -8,13 +8,11 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.widgets import Input
 
 from clusterconsole.backends.overview.issues import Issue, find_issues
-from clusterconsole.backends.overview.listing import Listing
 from clusterconsole.backends.overview.query import ORDERS
 from clusterconsole.backends.state import Condition, NodeState
-from clusterconsole.console.screens.marking import MarkingScreen
+from clusterconsole.console.screens.filtering import FilteringScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.evidence import next_step
@@ -23,7 +21,6 @@ from clusterconsole.widgets.fleet_tables import IssueTable, JobTable, NodeTable
 from clusterconsole.widgets.ink import Line, joined
 from clusterconsole.widgets.map_pane import MapPane
 from clusterconsole.widgets.map_scene import METRICS, Scene
-from clusterconsole.widgets.node_filter import NodeFilter
 from clusterconsole.widgets.panes import PANE_EDGES, Deck, Pane
 from clusterconsole.widgets.table import Table
 
@@ -33,7 +30,7 @@ ADVICE_FROM_HEIGHT = 45
 ADVICE_LINES = 3
 
 
-class FleetScreen(MarkingScreen):
+class FleetScreen(FilteringScreen):
     SECTION = NAME = "fleet"
     ABOUT = (
         "The map, the issues and the table share one cursor. Keys act on the marked nodes, or else on the cursor's.\n"
@@ -54,25 +51,14 @@ class FleetScreen(MarkingScreen):
         Binding("left_square_bracket", "step(-1)", "Previous node", show=False, id="nodes.previous"),
     ]
     KEY_ORDER = (
-        *(
-            "nodes.open",
-            "app.next_pane",
-            "fleet.filter",
-            "marks.toggle",
-            "nodes.exclude",
-            "fleet.metric",
-            "nodes.run",
-            "nodes.launch",
-        ),
-        *("fleet.sort", "nodes.shell"),
+        *("nodes.open", "app.next_pane", "fleet.filter", "marks.toggle", "nodes.exclude", "fleet.metric"),
+        *("nodes.run", "nodes.launch", "fleet.sort", "nodes.shell"),
     )
 
     def __init__(self) -> None:
-        super().__init__()
-        self.listing = Listing()
-        self.map_pane = MapPane()
         self.issues, self.jobs, self.table = IssueTable(), JobTable(), NodeTable()
-        self.filter = NodeFilter()
+        super().__init__(self.table)
+        self.map_pane = MapPane()
         self._advice = TextView(id="advice")
         self._panes = {
             "issues": Pane("Needs attention", self.issues, self._advice, id="issues"),
@@ -81,8 +67,6 @@ class FleetScreen(MarkingScreen):
         }
         self._found: tuple[Mapping[str, NodeState], list[Issue], int] = ({}, [], 0)
         self._grid = "", ""
-        # Until then, the cursor stays on what is worst.
-        self._touched = False
         self.table.is_marked = self.marks.__contains__
         self.issues.is_marked = lambda key: self.marks.issuperset(self.issues.issues[key].nodes)
 
@@ -132,7 +116,7 @@ class FleetScreen(MarkingScreen):
         if fleet.nodes is not self._found[0]:
             nodes = fleet.nodes.values()
             self._found = fleet.nodes, find_issues(nodes), sum(node.is_free for node in nodes)
-        held = self._touched and self.focused is self.table
+        held = self.touched and self.focused is self.table
         self.listing.update(fleet, held_at=self.table.current if held else None)
         scene = Scene(fleet, self.map_pane.metric, frozenset(self.marks), self.listing.matching)
         self.query_one("#summary", TextView).show([summary_line(fleet, width - 2), *trouble_lines(fleet)])
@@ -143,30 +127,14 @@ class FleetScreen(MarkingScreen):
         self._show_issues()
         self._size_the_panes(height)
         self._annotate()
-        if not self._touched and self.listing.names:
+        if not self.touched and self.listing.names:
             self._go_to_the_worst()
         self._share_cursor()
-
-    def clear(self) -> bool:
-        if not self.filter.display:
-            return super().clear()
-        self.filter.close()
-        self.listing.filter("")
-        self._panes["nodes"].focus_inside()
-        self.refresh_view()
-        return True
-
-    def on_key(self) -> None:
-        self._touched = True
-
-    def on_mouse_down(self) -> None:
-        self._touched = True
 
     def on_descendant_focus(self) -> None:
         self._share_cursor()
 
     def on_table_moved(self) -> None:
-        self._touched = True
         self._share_cursor()
 
     def on_node_map_moved(self) -> None:
@@ -185,17 +153,6 @@ class FleetScreen(MarkingScreen):
         if event.table is self.table and (order := self.table.orders[event.key]):
             self._sort(order, reverse=order == self.listing.order and not self.listing.reverse)
 
-    def on_input_changed(self) -> None:
-        self.filter.apply(self.listing)
-        self.show_filtered(typing=True)
-
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        if not event.value.strip():
-            self.clear()
-        elif not self.filter.complaint:
-            self.show_filtered(typing=False)
-            self._panes["nodes"].focus_inside()
-
     def action_open(self) -> None:
         if self.focused is self.jobs and self.jobs.current:
             from clusterconsole.console.screens.jobs import open_job
@@ -207,7 +164,7 @@ class FleetScreen(MarkingScreen):
 
     def action_filter(self) -> None:
         self.query_one(Deck).bring_forward(self._panes["nodes"])
-        self.filter.open()
+        super().action_filter()
 
     def action_metric(self, step: int) -> None:
         self.map_pane.metric = METRICS[(METRICS.index(self.map_pane.metric) + step) % len(METRICS)]

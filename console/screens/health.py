@@ -12,22 +12,19 @@ from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.widgets import Input
 
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.health.result import CheckResult
-from clusterconsole.backends.overview.listing import Listing
 from clusterconsole.backends.overview.matrix import Folder, Row
 from clusterconsole.backends.state import NodeState
 from clusterconsole.console.dialogs.base import AskText
-from clusterconsole.console.screens.marking import MarkingScreen
+from clusterconsole.console.screens.filtering import FilteringScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.evidence import CheckTable, evidence_lines, tally, verdict_lines
 from clusterconsole.widgets.fleet_summary import counts_lines
 from clusterconsole.widgets.health_matrix import HealthMatrix
 from clusterconsole.widgets.ink import Line, joined, labelled, spread
-from clusterconsole.widgets.node_filter import NodeFilter
 from clusterconsole.widgets.node_text import named, node_set, work_warnings
 from clusterconsole.widgets.panes import PANE_EDGES, Deck, Pane
 
@@ -37,14 +34,14 @@ if TYPE_CHECKING:
 MAX_WORDINGS = 8
 
 
-class HealthScreen(MarkingScreen):
+class HealthScreen(FilteringScreen):
     SECTION = NAME = "health"
     ABOUT = (
         "Nodes with equal results share a row, and keys act on all of them. A column such as +5 or all 9 holds "
         "several checks and shows the worst; enter spreads it out. Checks that apply to no node have no column."
     )
     AUTO_FOCUS = "HealthMatrix"
-    CHANGES = MarkingScreen.CHANGES | {"exclude_failed"}
+    CHANGES = FilteringScreen.CHANGES | {"exclude_failed"}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "open", "open", id="nodes.open", tooltip="Spread out a shared column, or open the nodes"),
         Binding("b", "fold", "unfold", id="health.fold", tooltip="A row for each node, or fold again"),
@@ -59,17 +56,16 @@ class HealthScreen(MarkingScreen):
     )
 
     def __init__(self) -> None:
-        super().__init__()
-        self.matrix, self.checks, self.filter = HealthMatrix(), CheckTable(), NodeFilter()
+        self.matrix, self.checks = HealthMatrix(), CheckTable()
+        super().__init__(self.matrix)
         self.evidence = TextView(scrolls=True, id="check-evidence")
         self._matrix_pane = Pane("Results", self.matrix, id="results")
         self._evidence_pane = Pane("Evidence", self.evidence)
         self._checks_pane = Pane("All checks", self.checks)
-        self._listing, self._folder = Listing(), Folder()
+        self._folder = Folder()
         self._rows: tuple[Mapping[str, NodeState], frozenset[str] | None, list[Row]] | None = None
         self._folded = True
         self._profile: str | None = None
-        self._touched = False
         self.matrix.is_marked = lambda key: self.marks.issuperset(self.matrix.rows[key].nodes)
 
     def compose_body(self) -> ComposeResult:
@@ -95,12 +91,12 @@ class HealthScreen(MarkingScreen):
 
     def update_view(self) -> None:
         fleet, width = self.fleet, self.app.size.width - PANE_EDGES
-        matching = self._listing.matches(fleet)
+        matching = self.listing.matches(fleet)
         if not self._rows or self._rows[0] is not fleet.nodes or self._rows[1] != matching:
             nodes = (node for node in fleet.nodes.values() if matching is None or node.name in matching)
             self._rows = fleet.nodes, matching, self._folder.rows(nodes, folded=self._folded)
         self.matrix.show_rows(self._rows[2], fleet, width, compact=self.is_compact)
-        if not self._touched and self.matrix.keys:
+        if not self.touched and self.matrix.keys:
             self.matrix.go_to(self.matrix.keys[0])
         deep = self.console_app.deep
         counts = joined(counts_lines(fleet), "   ")
@@ -111,37 +107,17 @@ class HealthScreen(MarkingScreen):
         self._show_evidence()
 
     def clear(self) -> bool:
-        if self.filter.display:
-            self.filter.close()
-            self._listing.filter("")
-            self.matrix.focus()
-        elif self.matrix.opened:
-            self.matrix.opened.clear()
-        else:
+        if self.filter.display or not self.matrix.opened:
             return super().clear()
+        self.matrix.opened.clear()
         self.refresh_view()
         return True
 
-    def on_key(self) -> None:
-        self._touched = True
-
     def on_table_moved(self) -> None:
-        self._touched = True
         self._show_evidence()
 
     def on_table_chosen(self) -> None:
         self.action_open()
-
-    def on_input_changed(self) -> None:
-        self.filter.apply(self._listing)
-        self.show_filtered(typing=True)
-
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        if not event.value.strip():
-            self.clear()
-        elif not self.filter.complaint:
-            self.show_filtered(typing=False)
-            self.matrix.focus()
 
     def action_open(self) -> None:
         heading = self.matrix.heading
@@ -154,9 +130,6 @@ class HealthScreen(MarkingScreen):
     def action_fold(self) -> None:
         self._folded, self._rows = not self._folded, None
         self.refresh_view()
-
-    def action_filter(self) -> None:
-        self.filter.open()
 
     def action_profile(self) -> None:
         async def choose() -> None:

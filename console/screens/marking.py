@@ -6,14 +6,9 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
-from textual.timer import Timer
 
 from clusterconsole.console.screens.node_actions import NodeActionsScreen
 from clusterconsole.widgets.table import Table
-
-# Drawing this many nodes afresh takes longer than a key may.
-MANY_NODES = 1000
-TYPING_PAUSE_S = 0.2
 
 
 class MarkingScreen(NodeActionsScreen):
@@ -27,7 +22,6 @@ class MarkingScreen(NodeActionsScreen):
     def __init__(self) -> None:
         super().__init__()
         self._anchor: Sequence[str] = ()
-        self._typing: Timer | None = None
 
     @property
     def marks(self) -> set[str]:
@@ -51,15 +45,6 @@ class MarkingScreen(NodeActionsScreen):
         had_marks = bool(self.marks)
         self.action_unmark()
         return had_marks
-
-    def show_filtered(self, *, typing: bool) -> None:
-        """A large fleet follows its filter when the typing pauses."""
-        if self._typing:
-            self._typing.stop()
-        if typing and len(self.fleet.nodes) > MANY_NODES:
-            self._typing = self.set_timer(TYPING_PAUSE_S, self.refresh_view)
-        else:
-            self.refresh_view()
 
     def action_mark(self) -> None:
         self._anchor = self.under_cursor()

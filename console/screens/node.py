@@ -47,16 +47,8 @@ class NodeScreen(NodeActionsScreen):
         Binding("y", "copy", "copy report", id="nodes.copy", tooltip="Copy a report for a support ticket"),
     ]
     KEY_ORDER = (
-        *(
-            "app.escape",
-            "app.next_pane",
-            "nodes.next",
-            "nodes.exclude",
-            "node.exclude_gpu",
-            "nodes.include",
-            "nodes.recheck",
-        ),
-        *("nodes.shell", "nodes.logs", "nodes.copy"),
+        *("app.escape", "app.next_pane", "nodes.next", "nodes.exclude", "node.exclude_gpu", "nodes.include"),
+        *("nodes.recheck", "nodes.shell", "nodes.logs", "nodes.copy"),
     )
 
     def __init__(self, name: str, order: Sequence[str]) -> None:

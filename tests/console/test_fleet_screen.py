@@ -9,7 +9,7 @@ import pytest
 from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample, NodeFacts, Sample
 from clusterconsole.backends.health.result import NodeHealth, NodeStatus
 from clusterconsole.backends.state import NodeState, next_reading
-from clusterconsole.console.screens import marking
+from clusterconsole.console.screens import filtering
 from clusterconsole.widgets import fleet_tables
 from clusterconsole.widgets.ink import spans
 from clusterconsole.widgets.map_cards import fitting_cards
@@ -65,7 +65,7 @@ async def test_a_large_fleet_follows_its_filter_at_a_pause_and_at_enter(monkeypa
     async with open_console(showing(troubled(1200))) as console:
         await console.press("/", *"g11")
         await console.sees("100 of 1,200")
-        monkeypatch.setattr(marking, "TYPING_PAUSE_S", 3600)
+        monkeypatch.setattr(filtering, "TYPING_PAUSE_S", 3600)
         await console.press("9", "enter", "a")
         assert console.app.screen.targets() == [f"g119{digit}" for digit in range(10)]
 
