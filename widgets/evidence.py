@@ -19,7 +19,7 @@ class CheckTable(Table[str]):
     """One node's checks, worst first."""
 
     def __init__(self) -> None:
-        super().__init__(empty="Not checked yet.", id="check-table")
+        super().__init__(empty="Not checked yet.")
         self._node_name = ""
 
     def show_checks(self, node: NodeState) -> None:

@@ -16,7 +16,6 @@ from clusterconsole.widgets.node_text import device_fault, doing, node_set, port
 from clusterconsole.widgets.table import Cell, Column, Table, faded
 
 MAX_NAME_WIDTH = 32
-MAX_SET_WIDTH = 22
 MEASURED_ISSUES = 100
 MAX_GPUS_SHOWN = 16
 SPARK_WIDTH = 20
@@ -85,7 +84,7 @@ JOB_COLUMN_FROM_WIDTH = 105
 
 class NodeTable(Table[str]):
     def __init__(self) -> None:
-        super().__init__(empty="No node matches the filter. Press esc to clear it.", id="node-table")
+        super().__init__(empty="No node matches the filter. Press esc to clear it.")
         # For each column.
         self.orders: list[str | None] = []
 
@@ -134,7 +133,7 @@ def _note(node: NodeState, fleet: FleetState) -> list[Span | str]:
 
 class IssueTable(Table[tuple[str, str]]):
     def __init__(self) -> None:
-        super().__init__(id="issue-table")
+        super().__init__()
         self.issues: dict[tuple[str, str], Issue] = {}
 
     @property
@@ -156,7 +155,7 @@ class IssueTable(Table[tuple[str, str]]):
 
     def show_issues(self, issues: Sequence[Issue], fleet: FleetState) -> None:
         self.issues = {issue.key: issue for issue in issues}
-        longest = max((len(node_set(issue.nodes, MAX_SET_WIDTH)) for issue in issues[:MEASURED_ISSUES]), default=1)
+        longest = max((len(node_set(issue.nodes)) for issue in issues[:MEASURED_ISSUES]), default=1)
         self.columns = [
             Column(width=1, gap=1),
             Column(width=min(MAX_NAME_WIDTH, longest)),
@@ -166,7 +165,7 @@ class IssueTable(Table[tuple[str, str]]):
 
         def cells(key: tuple[str, str]) -> list[Cell]:
             issue = self.issues[key]
-            nodes = node_set(issue.nodes, MAX_SET_WIDTH)
+            nodes = node_set(issue.nodes)
             summary = [(issue.summary, ""), ("" if issue.check_id else retry_note(fleet.nodes[issue.nodes[0]]), "dim")]
             age = units.duration(time.time() - issue.since) if issue.since else ""
             return [
@@ -181,7 +180,7 @@ class IssueTable(Table[tuple[str, str]]):
 
 class JobTable(Table[str]):
     def __init__(self) -> None:
-        super().__init__(empty="No jobs yet.", id="job-table")
+        super().__init__(empty="No jobs yet.")
         self.jobs: dict[str, JobBrief] = {}
 
     @property

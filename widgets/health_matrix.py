@@ -17,7 +17,6 @@ from clusterconsole.widgets.ink import Line, fit
 from clusterconsole.widgets.node_text import node_set
 from clusterconsole.widgets.table import GUTTER, Cell, Column, Table
 
-MAX_SET_WIDTH = 22
 MEASURED_ROWS = 100
 LEADING_COLUMNS = 3
 SCROLLBAR = 2
@@ -33,7 +32,7 @@ class HealthMatrix(Table[str]):
     ]
 
     def __init__(self) -> None:
-        super().__init__(empty="No node matches the filter. Press esc to clear it.", id="matrix")
+        super().__init__(empty="No node matches the filter. Press esc to clear it.")
         self.rows: dict[str, Row] = {}
         self.opened: set[str] = set()
         self._headings: list[Heading] = []
@@ -69,7 +68,7 @@ class HealthMatrix(Table[str]):
 
         def label(row: Row) -> str:
             is_rest = unfiltered and len(rows) > 1 and len(healthy) == 1 and row is healthy[0] and len(row.nodes) > 1
-            return "all others" if is_rest else node_set(row.nodes, MAX_SET_WIDTH)
+            return "all others" if is_rest else node_set(row.nodes)
 
         longest = min(32, max([5, *(len(label(row)) for row in rows[:MEASURED_ROWS])]))
         count_width = len(f"{len(fleet.nodes):,}")

@@ -39,7 +39,7 @@ class LogPane(Pane):
     def __init__(self) -> None:
         self._columns = [LogLines() for _ in range(MAX_COLUMNS)]
         self.bar = ViewBar(self)
-        self.search_box = Input(placeholder="text to find; a capital makes case count", id="search")
+        self.search_box = Input(placeholder="text to find; a capital makes case count")
         super().__init__("Logs", self.bar, Horizontal(*self._columns, id="columns"), self.search_box, id="logs")
         self.search_box.display = False
         self.look = LogLook()

@@ -22,7 +22,7 @@ class MapPane(Pane):
 
     def __init__(self) -> None:
         self.map = NodeMap()
-        super().__init__(TITLE, self.map, id="map")
+        super().__init__(TITLE, self.map)
         self.metric = METRICS[0]
         self.by_rack = False
         self._width = 0

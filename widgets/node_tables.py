@@ -111,9 +111,6 @@ def _gpu_cells(node: NodeState, gpu: Gpu, reading: Reading | None, spark: int, b
 
 
 class GpuTable(Table[int]):
-    def __init__(self) -> None:
-        super().__init__(id="gpu-table")
-
     @staticmethod
     def has_room_for(ports: Sequence[IbPort], width: int) -> bool:
         return (
@@ -144,9 +141,6 @@ class GpuTable(Table[int]):
 
 
 class PortTable(Table[int]):
-    def __init__(self) -> None:
-        super().__init__(id="port-table")
-
     def show_ports(self, ports: Sequence[IbPort], reading: Reading | None, live: bool, width: int) -> None:
         spark = max(LEAST_SPARK, min(HISTORY_S, spare_width(_port_columns(ports, 0), width - 2)))
         self.columns = _port_columns(ports, spark)
@@ -167,7 +161,7 @@ class ProcessTable(Table[tuple[int, int]]):
             Column("MEM", 4, right=True),
             Column("COMMAND"),
         ]
-        super().__init__(columns, id="process-table")
+        super().__init__(columns)
 
     def show_processes(self, node: NodeState, live: bool) -> None:
         gpus = node.facts.gpus if node.facts else ()

@@ -12,6 +12,7 @@ from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.ink import Line, Span
 
 MAX_NAMED_CHARACTERS = 400
+MAX_SET_WIDTH = 22
 
 
 def named(names: Sequence[str]) -> str:
@@ -24,7 +25,7 @@ def named(names: Sequence[str]) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def node_set(names: tuple[str, ...], width: int) -> str:
+def node_set(names: tuple[str, ...], width: int = MAX_SET_WIDTH) -> str:
     """Folded if that fits, and else the first and a count."""
     folded = fold(names)
     return folded if len(folded) <= width or len(names) == 1 else f"{names[0]} +{len(names) - 1:,}"

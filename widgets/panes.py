@@ -18,9 +18,9 @@ PANE_EDGES = 2
 class Pane(Vertical):
     ALLOW_MAXIMIZE = True
 
-    def __init__(self, title: str, *children: Widget, id: str | None = None, classes: str | None = None) -> None:
+    def __init__(self, title: str, *children: Widget, id: str | None = None) -> None:
         self._title_line = PaneTitle(self)
-        super().__init__(self._title_line, *children, id=id, classes=classes)
+        super().__init__(self._title_line, *children, id=id)
         self.title = title
         self.note: Line = ()
         self.badge: Line = ()
@@ -56,9 +56,9 @@ class PaneTitle(Canvas):
 class Deck(Container):
     """Its children are panes. The screen's stylesheet lays them out for a large terminal."""
 
-    def __init__(self, *panes: Pane, id: str | None = None) -> None:
+    def __init__(self, *panes: Pane) -> None:
         self.tabs = DeckTabs(self)
-        super().__init__(self.tabs, *panes, id=id)
+        super().__init__(self.tabs, *panes)
 
     @property
     def panes(self) -> list[Pane]:

@@ -68,10 +68,8 @@ class Table(Canvas, Generic[K], can_focus=True):
     class HeaderClicked(Event):
         """`key` is the column's index."""
 
-    def __init__(
-        self, columns: Sequence[Column] = (), *, empty: str = "", id: str | None = None, classes: str | None = None
-    ) -> None:
-        super().__init__(id=id, classes=classes)
+    def __init__(self, columns: Sequence[Column] = (), *, empty: str = "", id: str | None = None) -> None:
+        super().__init__(id=id)
         self.columns = columns
         self.empty = empty
         self.sorted_column: int | None = None

@@ -53,13 +53,11 @@ def duration(seconds: float | None) -> str:
     return f"{minutes}m" if minutes else f"{rest_s}s"
 
 
-def moment(at: float | None) -> str:
+def moment(at: float) -> str:
     """The time of day for today, else the date."""
     try:
         then = time.localtime(at)
     except (OverflowError, OSError, ValueError):
-        return UNKNOWN
-    if at is None:
         return UNKNOWN
     return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%b %d %H:%M", then)
 

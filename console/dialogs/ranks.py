@@ -44,7 +44,7 @@ class RanksDialog(Dialog[int]):
             titles = ("COLLECTIVES", "FWD ms", "BWD ms", "COMM ms")
             columns += [Column(title, len(title), right=True, gap=1) for title in titles]
         self._table = Table[int]([*columns, Column()])
-        self._detail = TextView(id="ddp")
+        self._detail = TextView()
 
     def compose_body(self) -> ComposeResult:
         yield self._table

@@ -1,4 +1,4 @@
-"""Ask where to save some text, and save it."""
+"""Ask where to save something, and save text."""
 
 from __future__ import annotations
 
@@ -15,12 +15,16 @@ from clusterconsole.backends.plaintext import plain
 from clusterconsole.console.dialogs.base import AskText, Confirm
 
 
+async def ask_path(app: App[Any], heading: str, about: str, suggestion: str) -> Path | None:
+    """Use it inside `attempt`."""
+    answer = (await app.push_screen_wait(AskText(heading, [[(about, "dim")]], value=suggestion)) or "").strip()
+    return Path(os.path.expanduser(answer)).absolute() if answer else None
+
+
 async def save_text(app: App[Any], what: str, suggestion: str, make_text: Callable[[], Awaitable[str]]) -> None:
     """Use it inside `attempt`. It asks first, so that keys typed ahead reach the dialog."""
-    answer = await app.push_screen_wait(AskText(f"Save {what} as", [[("On this machine.", "dim")]], value=suggestion))
-    if not answer or not answer.strip():
+    if not (path := await ask_path(app, f"Save {what} as", "On this machine.", suggestion)):
         return
-    path = Path(os.path.expanduser(answer.strip())).absolute()
     if path.is_file() and not await app.push_screen_wait(Confirm("Replace the file?", [[str(path)]], "Replace")):
         return
     await asyncio.to_thread(replace_file, path, plain(await make_text()).encode())

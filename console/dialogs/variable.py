@@ -22,7 +22,7 @@ from clusterconsole.console.dialogs.base import Dialog, field
 from clusterconsole.console.launch_form import YOU
 from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.canvas import Canvas, TextView
-from clusterconsole.widgets.ink import Line, joined
+from clusterconsole.widgets.ink import Line, joined, part_at
 from clusterconsole.widgets.variable_names import DESCRIPTIONS, NAMES, completions, near_miss
 
 _TEXT_KINDS = ("literal", "expand $NAME and ~ on the node")
@@ -49,12 +49,9 @@ class Choice(Canvas, can_focus=True):
         self.redraw()
 
     def on_click(self, event: events.Click) -> None:
-        x = event.x
-        for option in self._options:
-            if (x := x - len(option) - 2) < 0:
-                self.value = option
-                self.redraw()
-                return
+        if option := part_at(event.x, ((option, [f" {option} "]) for option in self._options)):
+            self.value = option
+            self.redraw()
 
 
 class _Names(Suggester):
@@ -75,11 +72,11 @@ class VariableDialog(Dialog[EnvEdit]):
         super().__init__(f"Change {edit.name}" if edit else "Add a variable")
         edit = edit or EnvEdit("", EnvAction.SET, "", YOU)
         self._cluster_nodes, self._hidden = nodes, hidden
-        self._name_box = Input(edit.name, "such as NCCL_DEBUG", suggester=_Names(), id="name")
-        self._value = Input(edit.value, "hidden; type the new value" if hidden else "", password=hidden, id="value")
+        self._name_box = Input(edit.name, "such as NCCL_DEBUG", suggester=_Names())
+        self._value = Input(edit.value, "hidden; type the new value" if hidden else "", password=hidden)
         self._action = Choice(list(EnvAction), edit.action)
         self._kind = Choice(_TEXT_KINDS, _TEXT_KINDS[edit.expand])
-        self._node_set = Input(edit.nodes or "", "all; or a node set, as in gpu[01-04]", id="node-set")
+        self._node_set = Input(edit.nodes or "", "all; or a node set, as in gpu[01-04]")
         self._advice = TextView(id="advice")
         self._refused: list[str] = []
 

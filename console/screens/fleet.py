@@ -61,8 +61,8 @@ class FleetScreen(FilteringScreen):
         self.map_pane = MapPane()
         self._advice = TextView(id="advice")
         self._panes = {
-            "issues": Pane("Needs attention", self.issues, self._advice, id="issues"),
-            "jobs": Pane("Jobs", self.jobs, id="fleet-jobs"),
+            "issues": Pane("Needs attention", self.issues, self._advice),
+            "jobs": Pane("Jobs", self.jobs),
             "nodes": Pane("Nodes", self.table, id="nodes"),
         }
         self._found: tuple[Mapping[str, NodeState], list[Issue], int] = ({}, [], 0)

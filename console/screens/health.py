@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
@@ -18,6 +16,7 @@ from clusterconsole.backends.health.result import CheckResult
 from clusterconsole.backends.overview.matrix import Folder, Row
 from clusterconsole.backends.state import NodeState
 from clusterconsole.console.dialogs.base import AskText
+from clusterconsole.console.dialogs.save import ask_path
 from clusterconsole.console.screens.filtering import FilteringScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
@@ -58,7 +57,7 @@ class HealthScreen(FilteringScreen):
     def __init__(self) -> None:
         self.matrix, self.checks = HealthMatrix(), CheckTable()
         super().__init__(self.matrix)
-        self.evidence = TextView(scrolls=True, id="check-evidence")
+        self.evidence = TextView(scrolls=True)
         self._matrix_pane = Pane("Results", self.matrix, id="results")
         self._evidence_pane = Pane("Evidence", self.evidence)
         self._checks_pane = Pane("All checks", self.checks)
@@ -153,11 +152,9 @@ class HealthScreen(FilteringScreen):
 
         if not (model := model_of(node.health for node in nodes if node.health and not node.error)):
             raise ClusterConsoleError("It takes a healthy node.", "Move the cursor to one, or mark one.")
-        lines = [[(f"On this machine. Load it with p to judge every node by {model.name}.", "dim")]]
-        text = await self.ask(AskText(f"Save {model.name} as a profile", lines, value="profile.yaml"))
-        if not text or not text.strip():
+        about = f"On this machine. Load it with p to judge every node by {model.name}."
+        if not (path := await ask_path(self.app, f"Save {model.name} as a profile", about, "profile.yaml")):
             return
-        path = Path(os.path.expanduser(text.strip())).absolute()
         await asyncio.to_thread(refuse_to_replace, path)
         if not path.exists() or await self.confirm("Replace the file?", [[str(path)]], "Replace"):
             await asyncio.to_thread(save_profile, path, [model])
@@ -217,10 +214,9 @@ class HealthScreen(FilteringScreen):
             lines += [[], [(f"That is {node.name}. By node:", "dim")]]
             for group in groups[:MAX_WORDINGS]:
                 names = tuple(node.name for node, _ in group)
-                lines.append([(f"{node_set(names, 22)}  ", "label"), group[0][1].summary])
-            lines += [[(f"and {len(groups) - MAX_WORDINGS:,} more; b unfolds the row", "dim")]] * (
-                len(groups) > MAX_WORDINGS
-            )
+                lines.append([(f"{node_set(names)}  ", "label"), group[0][1].summary])
+            if len(groups) > MAX_WORDINGS:
+                lines.append([(f"and {len(groups) - MAX_WORDINGS:,} more; b unfolds the row", "dim")])
         return lines
 
 

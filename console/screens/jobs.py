@@ -85,7 +85,7 @@ class JobsScreen(ConsoleScreen):
         self._headline = TextView(wraps=False, classes="headline")
         self._table = Table[str](id="job-list")
         self._reasons = TextView(scrolls=True, id="reasons")
-        self._verdict_pane = Pane("Verdict", self._reasons, id="brief")
+        self._verdict_pane = Pane("Verdict", self._reasons)
         self._filter = ""
         self._listed: tuple[object, str] | None = None
         self._jobs: dict[str, JobBrief] = {}

@@ -222,11 +222,8 @@ class LaunchScreen(ConsoleScreen):
         self._show_devices()
 
     def action_node(self, by: int) -> None:
-        if (
-            used := [name for name, node in self.preview.nodes.items() if node.role is Role.USED]
-            if self.preview
-            else []
-        ):
+        nodes = self.preview.nodes if self.preview else {}
+        if used := [name for name, node in nodes.items() if node.role is Role.USED]:
             node = self._devices.node
             self._devices.go_to(used[(used.index(node) + by) % len(used) if node in used else 0])
             self._show_node()

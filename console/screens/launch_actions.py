@@ -19,6 +19,7 @@ from clusterconsole.backends.launch.defaults import new_spec
 from clusterconsole.backends.launch.envfile import read_env_file
 from clusterconsole.backends.launch.preview import Preview
 from clusterconsole.console.dialogs.base import AskText
+from clusterconsole.console.dialogs.save import ask_path
 from clusterconsole.console.dialogs.setting import CommandLineDialog
 from clusterconsole.console.launch_form import Draft
 from clusterconsole.console.screens.job_actions import agreed_preview, refusal
@@ -64,15 +65,14 @@ async def _confirmed(screen: LaunchScreen, preview: Preview) -> bool:
 async def save(screen: LaunchScreen) -> None:
     assert screen.draft
     draft, name = screen.draft, re.sub(r"[^\w.-]+", "-", screen.draft.spec.name or "job")
-    lines = [[("A job file on this machine, for here and for `launch --job`.", "dim")]]
-    if not (answer := await screen.ask(AskText("Save the job as", lines, value=screen.job_file or f"{name}.yaml"))):
+    about = "A job file on this machine, for here and for `launch --job`."
+    if not (path := await ask_path(screen.app, "Save the job as", about, screen.job_file or f"{name}.yaml")):
         return
-    path = Path(os.path.expanduser(answer.strip())).absolute()
     warning = [[f"{path} exists. All that is in it will be lost, comments too."]]
     if path.exists() and not await screen.confirm("Replace the file?", warning, "Replace"):
         return
     notes = await asyncio.to_thread(jobfile.save, path, draft.spec, draft.selection)
-    screen.job_file = answer
+    screen.job_file = str(path)
     screen.notify("\n".join([f"Saved {path}", *notes]), severity="warning" if notes else "information")
 
 

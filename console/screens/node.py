@@ -57,11 +57,11 @@ class NodeScreen(NodeActionsScreen):
         self._order = order
         self.gpus, self.ports, self.processes = GpuTable(), PortTable(), ProcessTable()
         self.checks = CheckTable()
-        self.evidence = TextView(scrolls=True, id="check-evidence")
-        self.timeline = TextView(scrolls=True, id="events")
+        self.evidence = TextView(scrolls=True)
+        self.timeline = TextView(scrolls=True)
         self._panes = {
             "gpus": Pane("GPUs", self.gpus, id="gpus"),
-            "checks": Pane("Checks", self.checks, id="checks"),
+            "checks": Pane("Checks", self.checks),
             "evidence": Pane("Evidence", self.evidence),
             "ports": Pane("InfiniBand", self.ports),
             "processes": Pane("Processes", self.processes),

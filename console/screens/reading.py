@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from textual.binding import Binding, BindingType
@@ -24,6 +23,7 @@ from clusterconsole.backends.jobs.metrics import MetricsReader
 from clusterconsole.backends.jobs.status import JobStatus
 from clusterconsole.backends.plaintext import plain
 from clusterconsole.console.dialogs.base import AskText
+from clusterconsole.console.dialogs.save import ask_path
 from clusterconsole.console.screens.base import ConsoleScreen
 from clusterconsole.widgets import units
 from clusterconsole.widgets.log_pane import LogPane, Showing
@@ -200,9 +200,8 @@ class ReadingScreen(ConsoleScreen):
     def action_save(self) -> None:
         async def save() -> None:
             view, name = self.logs.lines.view, re.sub(r"[^\w.-]+", "-", self.log_name)
-            lines = [[(f"The {self.logs.showing} view, on this machine.", "dim")]]
-            if answer := await self.ask(AskText("Save the log as", lines, value=f"{name}.log")):
-                path = Path(answer).expanduser().absolute()
+            about = f"The {self.logs.showing} view, on this machine."
+            if path := await ask_path(self.app, "Save the log as", about, f"{name}.log"):
                 count = await asyncio.to_thread(view.save, path)
                 self.notify(f"Saved {units.count(count, 'line')} to {path}")
 
