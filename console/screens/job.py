@@ -65,6 +65,8 @@ class JobScreen(ReadingScreen):
         self.verdict: Verdict | None = None
         self._first_node = node
         self._latest_attempt = 0
+        # The one that was asked for. `job` is None until its nodes answer.
+        self._earlier_attempt: int | None = None
         self._whole = False
         self._listed: JobBrief | None = None
         self._explained: tuple[JobState, float] | None = None
@@ -153,20 +155,20 @@ class JobScreen(ReadingScreen):
 
     def action_stacks(self) -> None:
         async def show() -> None:
-            while self.job:
+            while job := self.job:
                 groups = await self.backend.call(lambda cluster: cluster.jobs.stacks(self.job_id))
-                if not await self.ask(StacksDialog(self.job.name, groups)):
+                if not await self.ask(StacksDialog(job.name, groups)):
                     return
 
         once(self, STACKS, show)
 
     def action_history(self) -> None:
         self._whole = True
-        self._follow(self.job.attempt if self.job and self.job.attempt < self._latest_attempt else None)
+        self._follow(self._earlier_attempt)
 
     def action_attempt(self) -> None:
-        assert self.job
-        self._follow(self.job.attempt - 1 if self.job.attempt else None)
+        shown = self._latest_attempt if self._earlier_attempt is None else self._earlier_attempt
+        self._follow(shown - 1 if shown else None)
 
     def _follow(self, attempt: int | None) -> None:
         """None is the latest, and then each later one, whoever starts it."""
@@ -184,6 +186,7 @@ class JobScreen(ReadingScreen):
                 while not await self._goes_on():
                     await asyncio.sleep(LOOK_AGAIN_S)
 
+        self._earlier_attempt = attempt
         self.attempt("follow the job", follow, group="follow")
 
     async def _keep_warnings(self) -> None:

@@ -114,6 +114,13 @@ async def test_the_views_search_and_save(make_demo):
     assert lines[:2] == ["gpu02 r2: hello from everyone", "gpu02 r2: secret number 222"]
 
 
+async def test_the_end_of_a_flood_is_drawn_though_nothing_follows_it(make_demo):
+    demo = make_demo(2)
+    flood = "import os, time\nfor n in range(50_000 * (os.environ['RANK'] == '0')): print('line', n)\ntime.sleep(600)"
+    async with job_screen(demo, script(demo, flood)) as (console, _):
+        await console.sees("RUNNING", "line 49999")
+
+
 async def test_stop_asks_first_and_then_ends_every_rank(make_demo):
     demo = make_demo(2)
     async with job_screen(demo, demo.job(*ENDLESS_JOB), size=(80, 24)) as (console, job):
@@ -183,6 +190,11 @@ async def test_a_fault_in_the_code_offers_no_spare_and_a_relaunch_from_elsewhere
         preview = await console.call(lambda cluster: cluster.jobs.relaunch_preview(job.id))
         await console.call(lambda cluster: cluster.jobs.start(preview))
         await console.sees("RUNNING", "attempt 2")
+        # The later keys come before the nodes have answered the first.
+        await console.press("A", "A", "A")
+        await console.sees("FAILED", "Rank 1 on gpu01")
+        await console.press("A")
+        await console.sees("RUNNING", "attempt 2")
 
 
 async def test_a_file_is_followed_and_keys_work_during_a_search(make_demo, monkeypatch):
@@ -207,7 +219,7 @@ async def test_a_file_is_followed_and_keys_work_during_a_search(make_demo, monke
 
         monkeypatch.setattr(LogView, "find", endless_find)
         await console.press("slash", "x", "enter")
-        await asyncio.to_thread(entered.wait, 60)
+        assert await asyncio.to_thread(entered.wait, 60)
         await console.press("g")
         await console.sees("searching…", "line 1 of")
         await console.press("escape")
