@@ -118,10 +118,9 @@ class LaunchScreen(ConsoleScreen):
             self._history += [self.draft] if self.draft else []
             self._take(draft)
 
-    async def check(self, ignoring: Sequence[str] = ()) -> Preview:
+    async def check(self, draft: Draft, ignoring: Sequence[str] = ()) -> Preview:
         """Send the draft through preflight, and show what it says. `ignoring` holds for this one time."""
-        assert self.draft
-        draft, began = self.draft, time.monotonic()
+        began = time.monotonic()
         spec = draft.changed(ignore=tuple(dict.fromkeys((*draft.spec.ignore, *ignoring)))).spec
         self._recheck_at = float("inf")
         try:
@@ -231,8 +230,9 @@ class LaunchScreen(ConsoleScreen):
     def action_recheck(self) -> None:
         async def recheck() -> None:
             await asyncio.sleep(SETTLE_S)
+            assert self.draft
             try:
-                await self.check()
+                await self.check(self.draft)
             except ClusterConsoleError:
                 return  # The form shows it.
 
@@ -286,6 +286,7 @@ class LaunchScreen(ConsoleScreen):
         if not preview or not name:
             self._variables.show(None, ())
             self._plan.show([[("There is no plan yet.", "dim")]])
+            self._plan_pane.annotate([])
             return
         # A node that was not asked has no environment, and the user's edits should stay in view.
         asked = next((node for node in (preview.nodes[name], *preview.nodes.values()) if node.environment), None)

@@ -6,7 +6,6 @@ import asyncio
 import os
 import re
 import shlex
-import subprocess
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +23,7 @@ from clusterconsole.console.dialogs.setting import CommandLineDialog
 from clusterconsole.console.launch_form import Draft
 from clusterconsole.console.screens.job_actions import agreed_preview, refusal
 from clusterconsole.console.screens.jobs import open_job
+from clusterconsole.console.screens.terminal import run_on_terminal
 from clusterconsole.widgets import units
 from clusterconsole.widgets.ink import labelled
 from clusterconsole.widgets.preflight import doubt_lines, target_rows
@@ -39,9 +39,13 @@ async def first_draft(screen: LaunchScreen) -> Draft:
 
 
 async def launch(screen: LaunchScreen) -> None:
+    """The form takes edits while preflight runs, so each look is at the draft as it was at the key press."""
+    assert screen.draft
+    draft = screen.draft
+
     async def look(agreed: Preview | None) -> Preview:
         overridden = [*agreed.spec.ignore, *(finding.id for finding in agreed.failures)] if agreed else []
-        return await screen.check(ignoring=overridden)
+        return await screen.check(draft, ignoring=overridden)
 
     if not (preview := await agreed_preview(look, lambda preview: _confirmed(screen, preview))):
         return
@@ -132,10 +136,8 @@ async def open_editor(screen: LaunchScreen) -> None:
 
 def _edited(screen: LaunchScreen, path: Path) -> bytes:
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
-    # An exception inside the block would leave the console suspended. As for git, the variable is shell text.
-    with screen.app.suspend():
-        code = subprocess.call(["/bin/sh", "-c", f"{editor} {shlex.quote(str(path))}"])
-    if code:
+    # As for git, the variable is shell text.
+    if code := run_on_terminal(screen.app, ["/bin/sh", "-c", f"{editor} {shlex.quote(str(path))}"]):
         raise ClusterConsoleError(
             f"{editor} ended with code {code}", "The form is as it was. $EDITOR names the editor."
         )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import subprocess
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
@@ -22,6 +20,7 @@ from clusterconsole.console.dialogs.deep import ChooseDeepChecks
 from clusterconsole.console.dialogs.exclude import Exclude
 from clusterconsole.console.dialogs.save import save_text
 from clusterconsole.console.screens.base import ConsoleScreen
+from clusterconsole.console.screens.terminal import run_on_terminal
 from clusterconsole.widgets.ink import Line
 from clusterconsole.widgets.node_text import named
 
@@ -220,10 +219,9 @@ class NodeActionsScreen(ConsoleScreen):
 
     async def _shell(self, name: str) -> None:
         argv = await self.backend.call(lambda cluster: cluster.shell.login_argv(name))
-        with self.app.suspend():
-            trouble = _hand_over_the_terminal(argv, name)
-        if trouble:
-            raise ClusterConsoleError(trouble)
+        greeting = f"A shell on {name}. Leave it with exit to return to the console."
+        if run_on_terminal(self.app, argv, greeting) == SSH_FAILED:
+            raise ClusterConsoleError("ssh ended with an error. The doctor (d) says which step fails.")
 
 
 async def _examine(names: Sequence[str], cluster: Cluster) -> list[Examination]:
@@ -231,21 +229,6 @@ async def _examine(names: Sequence[str], cluster: Cluster) -> list[Examination]:
 
     cluster.pool.ask_again()
     return await examine(cluster.pool, names)
-
-
-def _hand_over_the_terminal(argv: Sequence[str], name: str) -> str | None:
-    """Returns what went wrong: an exception would leave the console suspended."""
-    # Ctrl-C is meant for the shell. Unlike SIG_IGN, a handler is not inherited.
-    handler = signal.signal(signal.SIGINT, lambda *_: None)
-    try:
-        print(f"A shell on {name}. Leave it with exit to return to the console.", flush=True)
-        if subprocess.call(argv) == SSH_FAILED:
-            return "ssh ended with an error. The doctor (d) says which step fails."
-    except OSError as error:
-        return f"cannot run {argv[0]}: {error.strerror}"
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    return None
 
 
 def _names(nodes: Sequence[NodeState]) -> list[str]:

@@ -1,14 +1,15 @@
 """The launch form, judged by what the ranks receive."""
 
 import contextlib
-import os
 import shlex
+import signal
 import subprocess
 import sys
 
 from clusterconsole.backends.demo.faults import Fault
 from clusterconsole.backends.launch import jobfile
 from clusterconsole.backends.launch.spec import EnvAction, EnvEdit
+from clusterconsole.console.screens import job_actions
 from tests.demo.driving import WITNESS, answer, launch, launch_form, script, settled, witnessed
 
 
@@ -115,6 +116,37 @@ async def test_a_failed_check_blocks_the_launch_until_it_is_overridden(make_demo
     assert len(witnessed(demo)) == 4
 
 
+async def test_what_starts_is_what_was_agreed_to_even_if_the_form_has_changed_since(make_demo, monkeypatch):
+    demo = make_demo(2)
+    monkeypatch.setattr(job_actions, "PREVIEW_LASTS_S", 0.0)
+    async with launch_form(demo, script(demo, WITNESS, "agreed")) as console:
+        form = console.app.screen
+        await console.press("L")
+        await console.sees("Launch tiny-llm?", "script.py agreed")
+        # The form takes keys while preflight runs, before the question comes.
+        form.edit(form.draft.changed(command=("script.py", "unseen")))
+        await console.press("y")
+        await console.sees("SUCCEEDED")
+    assert [rank["argv"] for rank in witnessed(demo)] == [["agreed"]] * 4
+
+
+async def test_ctrl_c_in_the_editor_is_not_for_the_console(make_demo, monkeypatch):
+    demo, interrupts = make_demo(2), []
+    # A terminal sends it to both.
+    monkeypatch.setenv("VISUAL", "kill -INT $PPID; kill -INT $$; true")
+    before = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    try:
+        async with launch_form(demo, script(demo, WITNESS)) as console:
+            monkeypatch.setattr(console.app, "suspend", contextlib.nullcontext)
+            await console.press("e")
+            await console.told("The form is as it was")
+            assert not interrupts
+            signal.raise_signal(signal.SIGINT)
+            assert interrupts == [signal.SIGINT]
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 async def test_a_saved_job_and_its_command_line_make_the_same_launch(make_demo, monkeypatch):
     demo = make_demo(4)
     async with launch_form(demo, script(demo, WITNESS, "x y")) as console:
@@ -141,7 +173,7 @@ async def test_a_saved_job_and_its_command_line_make_the_same_launch(make_demo, 
         await answer(console, "Load a job file", "job.yaml")
         await console.sees("5 ranks on 2 nodes")
         monkeypatch.setattr(console.app, "suspend", contextlib.nullcontext)
-        os.environ["VISUAL"] = "sed -i s/WARN/TRACE/"
+        monkeypatch.setenv("VISUAL", "sed -i s/WARN/TRACE/")
         await console.press("e")
         await console.sees("NCCL_DEBUG=TRACE")
         await launch(console)
