@@ -186,6 +186,8 @@ class HealthScreen(FilteringScreen):
         if not (row := self.matrix.row):
             self.evidence.show([])
             self.checks.show([], lambda _: ())
+            self._evidence_pane.annotate([])
+            self._checks_pane.annotate([])
             return
         first, check_id = self.fleet.nodes[row.nodes[0]], self.check_in_question()
         self.checks.show_checks(first)

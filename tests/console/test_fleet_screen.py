@@ -37,9 +37,9 @@ async def test_it_opens_on_the_worst_issue_and_all_panes_share_the_cursor():
         await console.sees("100 nodes", "97 ok", "1 warn", "2 fail", "g[041-042]  mlx5_4 is down")
         assert (screen.targets(), screen.current, screen.table.current) == (("g041", "g042"), "g041", "g041")
         await console.press("down")
-        assert (screen.current, screen.table.current) == ("g008", "g008")
+        await console.until(lambda: (screen.current, screen.table.current) == ("g008", "g008"))
         await console.press("shift+tab", "right")
-        assert (screen.targets(), screen.table.current) == (["g009"], "g009")
+        await console.until(lambda: (screen.targets(), screen.table.current) == (["g009"], "g009"))
         await console.press("enter")
         await console.sees("Fleet › g009")
         await console.press("]", "escape")
@@ -77,6 +77,17 @@ async def test_a_filter_that_matches_nothing_leaves_no_target():
         assert len(console.app.screen_stack) == 1
 
 
+async def test_health_follows_its_filter_and_names_no_node_that_it_has_left_out():
+    async with open_console(showing(troubled())) as console:
+        await console.press("2", "/", *"g008")
+        await console.sees("gpu_ecc on g008")
+        await console.press("z", "enter")
+        await console.until(lambda: "No node matches" in console.text and console.text.count("g008") == 1)
+        await console.press("escape")
+        await console.sees("g[041-042]", "all others")
+        assert console.app.focused is console.app.screen.matrix
+
+
 async def test_rows_do_not_move_under_the_cursor():
     fleet = fleet_of(healthy(40))
     async with open_console(showing(fleet)) as console:
@@ -95,10 +106,10 @@ async def test_the_mouse_sorts_picks_a_metric_and_opens_a_node():
     async with open_console(showing(troubled())) as console:
         screen = console.app.screen
         await console.click("TEMP")
-        assert screen.table.keys[:2] == ["g031", "g021"]
+        await console.until(lambda: screen.table.keys[:2] == ["g031", "g021"])
         await console.click("util")
-        assert screen.map_pane.metric == "util"
-        assert "▇" in screen.map_pane.map.text and screen.map_pane.map.text.count("✖") == 2
+        await console.until(lambda: "▇" in screen.map_pane.map.text)
+        assert screen.map_pane.metric == "util" and screen.map_pane.map.text.count("✖") == 2
         await console.click("▲  ", times=2, inside=screen.map_pane.map)
         await console.sees("Fleet › g008")
 

@@ -48,10 +48,10 @@ async def test_a_fault_appears_and_the_node_is_excluded_repaired_and_included(de
         await console.press("u")
         await console.sees("A check still fails on gpu02")
         await console.press("enter")
-        assert await exclusions(console)
         demo.repair("gpu02", Fault.IB_DOWN, 4)
         await console.press("r")
         await console.told("Checked gpu02: ok")
+        assert await exclusions(console), "enter means Cancel"
         await console.press("u", "y")
         await console.until(lambda: "No fault found" in console.text and "EXCLUDED" not in console.text)
         assert not await exclusions(console)
@@ -139,8 +139,10 @@ async def test_deep_checks_ask_first_and_a_profile_changes_the_verdict(demo):
         await console.press("D", "space", "down", *["down", "space"] * 4, "y")
         await console.told("Deep checks", "3 pass")
         await console.sees("DEEP", "GPU bandwidth")
+        await console.until(
+            lambda: all(node.health.checks[-1].id == "gpu_bw" for node in console.app.fleet.nodes.values())
+        )
         results = {node.name: node.health.checks[-1] for node in console.app.fleet.nodes.values()}
-        assert {check.id for check in results.values()} == {"gpu_bw"}
         assert [name for name, check in results.items() if check.status != "pass"] == ["gpu02"]
 
         await console.press("p", "?", "enter")
