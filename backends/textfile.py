@@ -38,8 +38,10 @@ def decode_text(data: bytes, source: str) -> str:
         text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
     except UnicodeError as error:
         raise InputError(f"this is not valid {encoding.upper()} text", "Save it as UTF-8.", source=source) from error
+    # Without the look-behind, a long run of carriage returns takes quadratic time.
+    text = re.sub(r"(?<!\r)\r+\n", "\n", text).replace("\r", "\n")
     # Files joined with `cat` keep a mark at the start of each piece.
-    text = re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text))
+    text = re.sub(r"(?m)^\ufeff+", "", text)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError("this is not a text file: it holds a NUL byte", "Save it as UTF-8.", source=source, line=line)

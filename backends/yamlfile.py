@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from clusterconsole.backends.errors import InputError
-from clusterconsole.backends.textfile import read_text
+from clusterconsole.backends.textfile import MAX_FILE_BYTES, read_text
 
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
@@ -19,6 +21,8 @@ MAX_VALUES = 1_000_000
 _TOO_DEEP = f"nesting is over the limit of {MAX_DEPTH} levels"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
+_LEGACY_COMMENT = re.compile(rf"^[^\S\n]*#.*{_NOT_UTF8.pattern}.*", re.MULTILINE)
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -31,8 +35,9 @@ class YamlValue:
     line: int
     key: str = "the file"
     quoted: bool = False
-    # How many values this stands for once aliases are followed.
+    # How many values, characters and levels this stands for once aliases are followed.
     size: int = field(default=1, compare=False)
+    length: int = field(default=0, compare=False)
     depth: int = field(default=0, compare=False)
 
     @property
@@ -101,10 +106,10 @@ def read_yaml(path: Path, kind: str) -> YamlValue:
 
 def parse_yaml(text: str, source: str) -> YamlValue:
     # Old editors save comments in a legacy encoding; YAML's reader would refuse the whole file for them.
-    text = "\n".join("" if line.lstrip().startswith("#") and not _is_utf8(line) else line for line in text.split("\n"))
-    for number, line in enumerate(text.split("\n"), 1):
-        if not _is_utf8(line):
-            raise InputError("this line is not UTF-8", "Save the file as UTF-8.", source=source, line=number)
+    text = _LEGACY_COMMENT.sub("", text)
+    if stray := _NOT_UTF8.search(text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise InputError("this line is not UTF-8", "Save the file as UTF-8.", source=source, line=line)
     try:
         return _Builder(yaml.parse(text, _PARSER), source).document()
     except yaml.MarkedYAMLError as error:
@@ -112,14 +117,15 @@ def parse_yaml(text: str, source: str) -> YamlValue:
         # Newer parsers have a limit of their own, which they can reach while they look ahead of ours.
         if "nesting depth" in str(error.problem):
             raise InputError(_TOO_DEEP, source=source, line=at) from error
-        advice = _advice(text.split("\n")[max(0, (at or 1) - 2) : at or 1])
+        advice = _advice(text, at or 1)
         raise InputError(f"this is not valid YAML: {error.problem}", advice, source=source, line=at) from error
     except yaml.YAMLError as error:
         raise InputError(f"this is not valid YAML: {str(error).splitlines()[0]}", source=source) from error
 
 
-def _advice(lines: list[str]) -> str:
+def _advice(text: str, at: int) -> str:
     """For the line at which the parser gave up and the one before it. Pasted text has faults that cannot be seen."""
+    lines = [line[0] for line in itertools.islice(re.finditer("(?m)^.*", text), max(0, at - 2), at)]
     if any("\xa0" in line for line in lines):
         return "There is a no-break space here or just above, as web pages have. Replace it with a plain space."
     if any(line.lstrip(" ").startswith("\t") for line in lines):
@@ -127,10 +133,6 @@ def _advice(lines: list[str]) -> str:
     if any(line.startswith("```") for line in lines):
         return "Remove the ``` lines around the text."
     return "Check the indentation, and put values that hold `: ` or start with a symbol in quotes."
-
-
-def _is_utf8(line: str) -> bool:
-    return line.isascii() or not any("\ud800" <= character <= "\udfff" for character in line)
 
 
 class _Builder:
@@ -141,6 +143,7 @@ class _Builder:
         self._source = source
         self._anchors: dict[str, YamlValue] = {}
         self._count = 0
+        self._length = 0
 
     def document(self) -> YamlValue:
         documents = [
@@ -156,16 +159,18 @@ class _Builder:
     def _value(self, event: yaml.Event, key: str, depth: int, line: int | None = None) -> YamlValue:
         line = line or (event.start_mark.line + 1 if event.start_mark else 1)
         self._check_limits(depth, line)
-        before = self._count
+        count_before, length_before = self._count, self._length
         self._count += 1
         if isinstance(event, yaml.AliasEvent):
             if (target := self._anchors.get(event.anchor or "")) is None:
                 raise InputError(f"the alias *{event.anchor} is not defined above", source=self._source, line=line)
             self._count += target.size
+            self._length += target.length
             self._check_limits(depth + target.depth, line)
             return target
         if isinstance(event, yaml.ScalarEvent):
-            value = YamlValue(event.value, self._source, line, key, quoted=bool(event.style))
+            self._length += len(event.value)
+            value = YamlValue(event.value, self._source, line, key, quoted=bool(event.style), length=len(event.value))
         else:
             content: list[YamlValue] | dict[str, YamlValue]
             if isinstance(event, yaml.SequenceStartEvent):
@@ -174,26 +179,26 @@ class _Builder:
                 content = self._mapping(depth + 1)
             children = content.values() if isinstance(content, dict) else content
             height = 1 + max((child.depth for child in children), default=0)
-            value = YamlValue(content, self._source, line, key, size=self._count - before, depth=height)
+            size, length = self._count - count_before, self._length - length_before
+            value = YamlValue(content, self._source, line, key, size=size, length=length, depth=height)
         if anchor := getattr(event, "anchor", None):
             self._anchors[anchor] = value
         return value
 
     def _mapping(self, depth: int) -> dict[str, YamlValue]:
-        merged: dict[str, YamlValue] = {}
+        bases: list[dict[str, YamlValue]] = []
         entries: dict[str, YamlValue] = {}
         for event in self._children():
             key = self._value(event, "a key", depth)
             name = key.text()
             value = self._value(next(self._events), name, depth, key.line)
             if name == "<<" and not key.quoted:
-                for base in value.content if isinstance(value.content, list) else [value]:
-                    merged = {**base.mapping(), **merged}
+                bases += [base.mapping() for base in (value.content if isinstance(value.content, list) else [value])]
             elif name in entries:
                 raise key.error(f"the key {name!r} is already set on line {entries[name].line}", "Keep one of them.")
             else:
                 entries[name] = value
-        return {**merged, **entries}
+        return {name: value for layer in (*reversed(bases), entries) for name, value in layer.items()}
 
     def _children(self) -> Iterator[yaml.Event]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
@@ -205,3 +210,5 @@ class _Builder:
         if self._count > MAX_VALUES:
             message = f"the file is over the limit of {MAX_VALUES:,} values, aliases included"
             raise InputError(message, source=self._source, line=line)
+        if self._length > MAX_FILE_BYTES:
+            raise InputError("the file is over the limit of 16 MiB, aliases included", source=self._source, line=line)

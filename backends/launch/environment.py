@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.launch.expansion import expand
 from clusterconsole.backends.launch.secrets import MASK, is_secret, masked
 from clusterconsole.backends.launch.spec import EnvAction, EnvEdit
+from clusterconsole.backends.textfile import MAX_FILE_BYTES
 
 NODE = "the node"
 LAUNCHER = "clusterconsole"
@@ -60,6 +62,7 @@ class Environment:
         self.undefined: dict[str, EnvEdit] = {}
         self._history: dict[str, list[_Value]] = {}
         self._dropped: dict[str, Variable] = {}
+        self._copied_length = 0
 
     def get(self, name: str) -> str | None:
         return self._history[name][-1].text if name in self._history else self.own.get(name)
@@ -78,7 +81,7 @@ class Environment:
         else:
             text, holds_secret = self._expanded(edit)
             if edit.action is not EnvAction.SET:
-                text = _joined(self.get(edit.name), text, edit.action)
+                text = _joined(self._copy(edit.name, edit), text, edit.action)
                 holds_secret = holds_secret or self._holds_secret(edit.name)
             self._push(edit.name, _Value(text, edit.origin, edit.action, holds_secret))
 
@@ -109,6 +112,14 @@ class Environment:
     def _push(self, name: str, value: _Value) -> None:
         self._history.setdefault(name, [_Value(self.own[name], NODE)] if name in self.own else []).append(value)
 
+    def _copy(self, name: str, edit: EnvEdit) -> str | None:
+        """The value, for `edit` to build on. A few lines such as `B=$A$A` could otherwise fill the memory."""
+        value = self.get(name)
+        self._copied_length += len(value or "")
+        if self._copied_length > MAX_FILE_BYTES:
+            raise InputError(f"at {edit.name}, the variables expand past the limit of 16 MiB", source=edit.origin)
+        return value
+
     def _holds_secret(self, name: str) -> bool:
         return is_secret(name) or (name in self._history and self._history[name][-1].holds_secret)
 
@@ -116,7 +127,7 @@ class Environment:
         used: list[str] = []
 
         def lookup(name: str, needed: bool) -> str | None:
-            if (value := self.get(name)) is not None:
+            if (value := self._copy(name, edit)) is not None:
                 used.append(name)
             elif needed and name != edit.name:
                 self.undefined[name] = edit

@@ -15,7 +15,7 @@ from clusterconsole.backends.atomic import replace_file
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.hosts.host import MAX_NODES, MAX_SLOTS, Selection
 from clusterconsole.backends.hosts.names import parse_slots
-from clusterconsole.backends.hosts.nodeset import expand
+from clusterconsole.backends.hosts.nodeset import expand, too_many_nodes
 from clusterconsole.backends.launch.defaults import full_path, new_spec, parse_cores, python_path
 from clusterconsole.backends.launch.envfile import read_env_file
 from clusterconsole.backends.launch.envflags import checked
@@ -96,12 +96,16 @@ def _overrides(value: YamlValue | None, env: list[EnvEdit]) -> dict[str, Any]:
         if settings := {key: _OPTIONS[key][1](keys[key]) for key in _PER_NODE if key in keys}:
             overrides.append(NodeOverride(nodes, **settings))
         if "devices" in keys:
-            slots = ",".join(_texts(keys["devices"]))
-            devices.update(
-                dict.fromkeys(names, tuple(sorted(_at(keys["devices"], parse_slots, slots) if slots else ())))
-            )
+            devices.update(dict.fromkeys(names, _slots(keys["devices"])))
+            if len(devices) > MAX_NODES:
+                raise entry.error(too_many_nodes(nodes).message)
         env += _edits(keys["env"], nodes) if "env" in keys else []
     return {"overrides": tuple(overrides), "devices": devices}
+
+
+def _slots(value: YamlValue) -> tuple[int, ...]:
+    text = ",".join(_texts(value))
+    return tuple(sorted(_at(value, parse_slots, text))) if text else ()
 
 
 def _edits(value: YamlValue, nodes: str | None) -> Iterator[EnvEdit]:

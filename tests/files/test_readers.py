@@ -26,6 +26,7 @@ TEXT = "a: größe\nb: 2\n"
         TEXT.encode("utf-16-le"),
         TEXT.encode("utf-32"),
         TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("\n", "\r\r\n").encode(),
     ],
 )
 def test_every_usual_encoding_reads_alike(data):
@@ -42,6 +43,18 @@ def test_a_file_over_the_limit_is_refused_by_name(tmp_path):
 def test_yaml_values_stay_as_written():
     values = parse_yaml("a: 010\nb: off\nc: 1.10\nd: 1e3\n", "file").mapping()
     assert [value.text() for value in values.values()] == ["010", "off", "1.10", "1e3"]
+
+
+def test_the_first_merged_mapping_wins_and_the_own_keys_win_over_all():
+    values = parse_yaml("<<: [{a: first, b: first}, {a: second, c: second}]\nb: own\n", "file").mapping()
+    assert {name: value.text() for name, value in values.items()} == {"a": "first", "b": "own", "c": "second"}
+
+
+def test_only_a_comment_may_be_in_a_legacy_encoding():
+    text = decode_text("a: 1\n  # größe\nb: 2\n".encode("cp1252"), "file")
+    assert parse_yaml(text, "file").mapping()["b"].line == 3
+    with pytest.raises(InputError, match="line 4: this line is not UTF-8"):
+        parse_yaml(text + decode_text("c: größe\n".encode("cp1252"), "file"), "file")
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(25))

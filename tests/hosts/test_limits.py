@@ -4,9 +4,12 @@ import resource
 
 import pytest
 
+from clusterconsole.backends.config import settings_path
+
 MEMORY_CAP_BYTES = 400 * 2**20
 CPU_CAP_S = 20
 MIB = 2**20
+LAUNCH = ("launch", "--dry-run", "-w", "localhost")
 
 
 def capped():
@@ -29,19 +32,92 @@ HOSTFILES = {
 }
 
 
+def assert_refused(cli, arguments, limit):
+    result = cli(*arguments, preexec_fn=capped)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr[-500:]
+    assert limit in result.stderr and len(result.stderr) < 500
+
+
 @pytest.mark.parametrize("case", HOSTFILES)
 def test_hostfile_past_a_limit(cli, tmp_path, case):
     make, limit = HOSTFILES[case]
     (tmp_path / "hosts").write_text(make())
-    result = cli("nodes", "-H", "hosts", preexec_fn=capped)
-    assert (result.returncode, result.stdout) == (2, ""), result.stderr[-500:]
-    assert limit in result.stderr and len(result.stderr) < 500
+    assert_refused(cli, ["nodes", "-H", "hosts"], limit)
+
+
+ENV_FILES = {
+    "a huge file": (lambda: "#" * (16 * MIB + 1), "16 MiB"),
+    "values that double": (lambda: "A=x\n" + "B=$A$A\nA=$B$B\n" * 30, "16 MiB"),
+    "one value named many times": (lambda: f"A={'x' * MIB}\nB={'$A' * 10_000}", "16 MiB"),
+}
+
+
+@pytest.mark.parametrize("case", ENV_FILES)
+def test_env_file_past_a_limit(cli, tmp_path, case):
+    make, limit = ENV_FILES[case]
+    (tmp_path / ".deepspeed_env").write_text(make())
+    assert_refused(cli, [*LAUNCH, "true"], limit)
+
+
+def aliases(levels):
+    return "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(levels))
+
+
+JOB_FILES = {
+    "a huge file": (lambda: "#" * (16 * MIB + 1), "16 MiB"),
+    "aliases that multiply": (lambda: aliases(25), "1,000,000 values"),
+    "aliases of a huge value": (lambda: f"name: &a {'x' * MIB}\ncommand: [{'*a,' * 10_000}]", "16 MiB"),
+    "aliases of a huge list": (lambda: f"a: &a [{'x' * MIB}]\nb: [{'*a,' * 10_000}]", "16 MiB"),
+    "nesting": (lambda: "[" * 15 * MIB, "32 levels"),
+    "nesting by aliases": (
+        lambda: "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(40)),
+        "32 levels",
+    ),
+    "nesting after many lines": (lambda: "#x\n" * 5 * MIB + "[" * 40, "32 levels"),
+    "nesting after many carriage returns": (lambda: "\r" * 15 * MIB + "[" * 40, "32 levels"),
+    "nesting after many merges": (
+        lambda: "<<: [" + "".join(f"{{k{n}: x}}," for n in range(10**5)) + "]\nb: " + "[" * 40,
+        "32 levels",
+    ),
+    "additions that pile up": (
+        lambda: "command: 'true'\nenv:\n" + "".join(f"- A: {{append: {'x' * 1000}{n}}}\n" for n in range(2000)),
+        "16 MiB",
+    ),
+    "overrides that add up": (
+        lambda: "overrides:\n" + "".join(f"  r{n}n[1-60000]: {{devices: 0}}\n" for n in range(1000)),
+        "65,536 nodes",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", JOB_FILES)
+def test_job_file_past_a_limit(cli, tmp_path, case):
+    make, limit = JOB_FILES[case]
+    (tmp_path / "job.yaml").write_text(make())
+    assert_refused(cli, [*LAUNCH, "--job", "job.yaml"], limit)
+
+
+@pytest.mark.parametrize("kind", ["settings", "exclusions", "profile"])
+@pytest.mark.parametrize("case", ["a huge file", "aliases that multiply", "nesting"])
+def test_other_yaml_files_past_a_limit(cli, tmp_path, kind, case):
+    make, limit = JOB_FILES[case]
+    path = settings_path() if kind == "settings" else tmp_path / "file.yaml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(make())
+    arguments = {
+        "settings": ["nodes"],
+        "exclusions": ["nodes", "--exclusions", path],
+        "profile": ["check", "--profile", path],
+    }
+    assert_refused(cli, [*arguments[kind], "-w", "localhost"], limit)
 
 
 @pytest.mark.parametrize(
     ("arguments", "limit"),
     [
         (["nodes", "-H", "/dev/zero"], "16 MiB"),
+        ([*LAUNCH, "--env-file", "/dev/zero", "true"], "16 MiB"),
+        ([*LAUNCH, "--job", "/dev/zero"], "16 MiB"),
         (["nodes", "-w", "n[1-65537]"], "65,536 nodes"),
         (["nodes", "-w", "a", "-i", "a[1-999999999]:0"], "65,536 nodes"),
         (["nodes", "-w", "a", "-x", "a:0-999999999"], "1,024 slots"),
@@ -51,8 +127,13 @@ def test_hostfile_past_a_limit(cli, tmp_path, case):
     ],
 )
 def test_flags_past_a_limit(cli, arguments, limit):
-    result = cli(*arguments, preexec_fn=capped)
-    assert result.returncode == 2 and limit in result.stderr, result.stderr[-500:]
+    assert_refused(cli, arguments, limit)
+
+
+@pytest.mark.slow
+def test_a_million_values_written_out_are_past_the_limit(cli, tmp_path):
+    (tmp_path / "job.yaml").write_text("args: [" + "x," * 2 * 10**6 + "]")
+    assert_refused(cli, [*LAUNCH, "--job", "job.yaml"], "1,000,000 values")
 
 
 @pytest.mark.slow
