@@ -16,7 +16,7 @@ LOCK_TIMEOUT_S = 30.0
 
 def replace_file(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Readers see the old content or the new. An existing file keeps its mode and group, and a link stays a link."""
-    path = path.resolve()
+    path = _replaceable(path)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,10 +38,11 @@ def replace_file(path: Path, data: bytes, mode: int = 0o644) -> None:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Hold the lock that guards `path`. It is a file of its own, since `path` is replaced while locked."""
-    path = path.resolve()
+    path = _replaceable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path.with_name(f".{path.name}.lock"), os.O_RDWR | os.O_CREAT, 0o666)
+        # In a shared folder, anybody could put a link there, and so have us open up a file of our own below.
+        descriptor = os.open(path.with_name(f".{path.name}.lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     except OSError as error:
         raise ClusterConsoleError(f"cannot lock {path}: {error.strerror}") from error
     try:
@@ -52,6 +53,14 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _replaceable(path: Path) -> Path:
+    """Where the links lead. Root could otherwise replace a device such as /dev/null."""
+    real = Path(os.path.realpath(path))
+    if os.path.lexists(real) and not os.path.isfile(real):
+        raise ClusterConsoleError(f"cannot write {path}: it is not a regular file")
+    return real
 
 
 def _acquire(descriptor: int, path: Path) -> None:

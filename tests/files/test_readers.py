@@ -1,6 +1,7 @@
 """The files that users write, however they were saved."""
 
 import codecs
+import os
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from clusterconsole.backends.atomic import locked, replace_file
 from clusterconsole.backends.config import load_settings, settings_path
-from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.errors import ClusterConsoleError, InputError
 from clusterconsole.backends.plaintext import plain, with_colour
 from clusterconsole.backends.textfile import MAX_FILE_BYTES, decode_text, read_text
 from clusterconsole.backends.yamlfile import parse_yaml
@@ -114,3 +115,22 @@ def test_locked_replacement_loses_no_update_and_keeps_the_mode(tmp_path):
     for thread in threads:
         thread.join()
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"30", 0o640)
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path / "pipe", tmp_path / "loop"):
+        with pytest.raises(ClusterConsoleError, match="not a regular file"):
+            replace_file(path, b"")
+        with pytest.raises(ClusterConsoleError, match="not a regular file"), locked(path):
+            pass
+    assert (tmp_path / "pipe").is_fifo() and sorted(os.listdir(tmp_path)) == ["loop", "pipe"]
+
+
+def test_a_link_in_place_of_the_lock_opens_up_no_file(tmp_path):
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / ".team.yaml.lock").symlink_to("private")
+    with pytest.raises(ClusterConsoleError, match="cannot lock"), locked(tmp_path / "team.yaml"):
+        pass
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
