@@ -27,5 +27,8 @@ class InputError(ClusterConsoleError):
     ) -> None:
         place = ", ".join(part for part in (source, f"line {line}" if line else None) if part)
         super().__init__(f"{place}: {message}" if place else message, advice)
-        self.source = source
         self.line = line
+
+    def at(self, source: str, line: int | None = None) -> InputError:
+        """The same error, for the caller that knows where the text came from."""
+        return InputError(self.message, self.advice, source=source, line=line)

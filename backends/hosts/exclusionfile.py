@@ -144,7 +144,7 @@ def _names(value: YamlValue) -> list[str]:
     try:
         addresses = [parse_address(name) for name in expand(text)]
     except InputError as error:
-        raise value.error(error.message, error.advice) from error
+        raise error.at(value.source, value.line) from error
     if not addresses:
         raise value.error(f"{quoted(text)} names no node")
     # `gpu07:3` would be read as port 3, and so exclude nothing.

@@ -78,7 +78,7 @@ class _FilterReader:
                         earlier = named.get(host.name, frozenset())
                         named[host.name] = None if slots is None or earlier is None else _union(earlier, slots)
             except InputError as error:
-                raise InputError(error.message, error.advice, source=f"{flag} {quoted(text)}") from error
+                raise error.at(f"{flag} {quoted(text)}") from error
         return named
 
     def _terms(self, text: str) -> Iterator[tuple[list[Host], frozenset[int] | None]]:

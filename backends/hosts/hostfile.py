@@ -51,7 +51,7 @@ def parse_hostfile(text: str, source: str, *, lists: bool = False) -> list[Host]
             if len(entries) > MAX_NODES:
                 raise too_many_nodes(match[1].strip())
         except InputError as error:
-            raise InputError(error.message, error.advice, source=source, line=line) from error
+            raise error.at(source, line) from error
     if not entries:
         raise InputError("the hostfile lists no nodes", FORM, source=source)
     counted = any(entry.bare_mentions > 1 for entry in entries.values())

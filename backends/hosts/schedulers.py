@@ -35,7 +35,7 @@ def _slurm_hosts(variable: str) -> tuple[Host, ...]:
     try:
         names = [parse_address(name).host for name in expand(os.environ[variable])]
     except InputError as error:
-        raise InputError(error.message, error.advice, source=f"${variable}") from error
+        raise error.at(f"${variable}") from error
     # Such as `8` or `a100:4,h100:2`. SLURM_GPUS_ON_NODE is no use: it describes only the node that it was set on.
     counts = re.findall(r"(?:^|[:,])([0-9]{1,9})(?=,|$)", os.environ.get("SLURM_GPUS_PER_NODE", ""))
     slots = sum(map(int, counts)) or None

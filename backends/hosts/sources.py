@@ -80,7 +80,7 @@ def _read_from_variable(variable: str, path: str, *, lists: bool) -> tuple[Seque
     try:
         return read_hostfile(path, lists=lists), f"{path} (${variable})"
     except InputError as error:
-        raise InputError(error.message, error.advice, source=f"${variable}") from error
+        raise error.at(f"${variable}") from error
 
 
 def _nodeset_hosts(nodesets: Sequence[str]) -> list[Host]:
@@ -91,7 +91,7 @@ def _nodeset_hosts(nodesets: Sequence[str]) -> list[Host]:
             try:
                 found = read_hostfile(part, lists=True) if index % 2 else parse_nodeset_hosts(part)
             except InputError as error:
-                raise InputError(error.message, error.advice, source="-w") from error
+                raise error.at("-w") from error
             for host in found:
                 hosts.setdefault((canonical(host.host), host.port), host)
             if len(hosts) > MAX_NODES:

@@ -54,7 +54,7 @@ def parse_env(text: str, source: str) -> list[EnvEdit]:
         try:
             found = _parse_line(line.strip(), f"{source} line {number}")
         except InputError as error:
-            raise InputError(error.message, error.advice, source=source, line=number) from None
+            raise error.at(source, number) from None
         for edit in found:
             if not _repeats(edit, edits, latest):
                 latest[edit.name] = len(edits)

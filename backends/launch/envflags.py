@@ -31,7 +31,7 @@ def parse_edit(text: str, action: EnvAction, origin: str, *, expand: bool = Fals
             raise InputError(f"{quoted(name)} has no value", advice)
         return checked(EnvEdit(name, action, value, origin, expand, nodes if colon else None))
     except InputError as error:
-        raise InputError(error.message, error.advice, source=origin) from None
+        raise error.at(origin) from None
 
 
 def checked(edit: EnvEdit) -> EnvEdit:

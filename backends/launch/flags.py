@@ -40,7 +40,7 @@ def spec_options(from_file: Mapping[str, Any], flags: Mapping[str, Any], edits: 
         try:
             _override(options, text)
         except InputError as error:
-            raise InputError(error.message, error.advice, source=f"--override {quoted(text)}") from None
+            raise error.at(f"--override {quoted(text)}") from None
     return options
 
 

@@ -98,7 +98,7 @@ def _overrides(value: YamlValue | None, env: list[EnvEdit]) -> dict[str, Any]:
         if "devices" in keys:
             devices.update(dict.fromkeys(names, _slots(keys["devices"])))
             if len(devices) > MAX_NODES:
-                raise entry.error(too_many_nodes(nodes).message)
+                raise too_many_nodes(nodes).at(entry.source, entry.line)
         env += _edits(keys["env"], nodes) if "env" in keys else []
     return {"overrides": tuple(overrides), "devices": devices}
 
@@ -143,7 +143,7 @@ def _at(value: YamlValue, read: Callable[[Any], T], argument: Any) -> T:
     try:
         return read(argument)
     except InputError as error:
-        raise value.error(error.message, error.advice) from None
+        raise error.at(value.source, value.line) from None
 
 
 def _text(value: YamlValue) -> str:

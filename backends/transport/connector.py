@@ -14,7 +14,7 @@ from clusterconsole.backends.transport.failures import NeedsSystemSsh, no_ssh_cl
 from clusterconsole.backends.transport.once import Once
 from clusterconsole.backends.transport.pacing import allow_open_files
 from clusterconsole.backends.transport.pipe import CommandPipe
-from clusterconsole.backends.transport.process import ProcessPipe
+from clusterconsole.backends.transport.process import ProcessPipe, user_shell
 from clusterconsole.backends.transport.prompts import Prompts
 from clusterconsole.backends.transport.slurm import Srun
 from clusterconsole.backends.transport.sshconfig.arguments import ssh_options, words
@@ -73,10 +73,10 @@ class Connector:
             if self.is_local(target):
                 self.ways[target.name] = Way("local")
                 home = os.path.expanduser("~")
-                return await ProcessPipe.start([_shell(), "-c", command], cwd=home if os.path.isdir(home) else None)
+                return await ProcessPipe.start([user_shell(), "-c", command], cwd=home if os.path.isdir(home) else None)
             if self.uses_srun(target):
                 self.ways[target.name] = Way("srun")
-                return await self._srun.start(target.host, [_shell(), "-c", command], is_agent=False)
+                return await self._srun.start(target.host, [user_shell(), "-c", command], is_agent=False)
             return await self._over_ssh(target, command)
         except Failure as failure:
             raise failure.of(target.name) from None
@@ -95,9 +95,9 @@ class Connector:
 
     def login_argv(self, target: Target) -> list[str]:
         if self.is_local(target):
-            return [_shell()]
+            return [user_shell()]
         if self.uses_srun(target):
-            return [*self._srun.argv(target.host), "--pty", _shell()]
+            return [*self._srun.argv(target.host), "--pty", user_shell()]
         try:
             if not (ssh := shutil.which("ssh")):
                 raise no_ssh_client("a login shell")
@@ -179,7 +179,3 @@ class Connector:
 
             self._native = NativeClient(self.prompts, self._askpass)
         return self._native
-
-
-def _shell() -> str:
-    return os.environ.get("SHELL") or "/bin/sh"

@@ -115,6 +115,10 @@ class ProcessPipe(CommandPipe, asyncio.SubprocessProtocol):
             (stream.resume_reading if reading else stream.pause_reading)()
 
 
+def user_shell() -> str:
+    return os.environ.get("SHELL") or "/bin/sh"
+
+
 async def capture(argv: Sequence[str], limit_s: float) -> tuple[int | None, str, str]:
     """A local program's exit code, stdout and stderr. Raises asyncio.TimeoutError."""
     pipe = await ProcessPipe.start(argv)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import socket
 import threading
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from typing import Any
 
 from clusterconsole.backends.transport import failures
 from clusterconsole.backends.transport.deadline import within
-from clusterconsole.backends.transport.process import ProcessPipe
+from clusterconsole.backends.transport.process import ProcessPipe, user_shell
 from clusterconsole.backends.transport.sshconfig.values import SshConfig
 
 LOOKUP_LIMIT_S = 30.0
@@ -47,7 +46,7 @@ async def start_proxy(command: str, env: Mapping[str, str] | None) -> tuple[sock
     ours, theirs = socket.socketpair()
     with theirs, contextlib.ExitStack() as cleanup:
         cleanup.enter_context(ours)
-        argv = [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {command}"]
+        argv = [user_shell(), "-c", f"exec {command}"]
         proxy = await ProcessPipe.start(argv, env, stdin=theirs, stdout=theirs)
         cleanup.pop_all()
     return ours, proxy
