@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.hosts.nodeset import expand
 from clusterconsole.backends.paths import config_dir
 from clusterconsole.backends.yamlfile import YamlValue, read_yaml
 
@@ -46,7 +49,7 @@ def load_settings() -> Settings:
 
 def _path(value: YamlValue) -> str:
     """A relative path starts at the settings file, so it means the same in every working directory."""
-    return str(config_dir() / Path(value.text()).expanduser())
+    return str(config_dir() / os.path.expanduser(value.text()))
 
 
 def _profile(value: YamlValue) -> str:
@@ -65,7 +68,11 @@ def _words(value: YamlValue) -> tuple[str, ...]:
 def _node_settings(value: YamlValue) -> tuple[NodeSettings, ...]:
     found = []
     for nodes, entry in value.mapping().items():
-        keys = entry.mapping(("python", "wrapper"))
+        try:
+            expand(nodes)
+        except InputError as error:
+            raise error.at(entry.source, entry.line) from error
+        keys = {key: item for key, item in entry.mapping(("python", "wrapper")).items() if not item.is_null}
         python = keys["python"].text() if "python" in keys else None
         found.append(NodeSettings(nodes, python, _words(keys["wrapper"]) if "wrapper" in keys else ()))
     return tuple(found)

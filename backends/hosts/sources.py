@@ -34,11 +34,12 @@ def select_hosts(
     allocation = current_allocation()
     listed, source = _named_list(hostfile, nodesets) or _default_list(allocation, deepspeed)
     hosts = apply_filters(listed, include, exclude)
+    is_filtered = any(include) or any(exclude)
     if not hosts:
-        cause = "the filters leave" if any(include) or any(exclude) else "there is"
+        cause = "the filters leave" if is_filtered else "there is"
         raise InputError(f"{cause} no node with a slot", source=source)
     if num_nodes is not None and num_nodes > len(hosts):
-        after = " after the filters" if len(hosts) < len(listed) else ""
+        after = " after the filters" if is_filtered and len(hosts) < len(listed) else ""
         raise InputError(f"--num-nodes asks for {num_nodes} nodes, but {source} gives only {len(hosts)}{after}")
     allocated = _allocated_names(allocation, hosts) if allocation else None
     return Selection(tuple(hosts), source, source != THIS_MACHINE, num_nodes, num_gpus, allocated)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clusterconsole.backends.atomic import locked, replace_file
-from clusterconsole.backends.config import load_settings, settings_path
+from clusterconsole.backends.config import NodeSettings, load_settings, settings_path
 from clusterconsole.backends.errors import ClusterConsoleError, InputError
 from clusterconsole.backends.plaintext import plain, with_colour
 from clusterconsole.backends.textfile import MAX_FILE_BYTES, decode_text, read_text
@@ -87,11 +87,28 @@ def test_any_text_is_yaml_or_an_input_error(text):
         assert str(error).startswith("file")
 
 
-def test_a_misspelt_setting_gets_its_line_and_the_right_key():
+def settings_of(text):
     settings_path().parent.mkdir(parents=True)
-    settings_path().write_text("theme: light\nlog_limit_mb: 5\n")
+    settings_path().write_text(text)
+    return load_settings()
+
+
+def test_a_misspelt_setting_gets_its_line_and_the_right_key():
     with pytest.raises(InputError, match=r"line 2: unknown key 'log_limit_mb'\nDid you mean log_limit_mib"):
-        load_settings()
+        settings_of("theme: light\nlog_limit_mb: 5\n")
+
+
+def test_a_bad_node_set_in_the_settings_gets_its_line():
+    with pytest.raises(InputError, match=r"settings.yaml, line 2: the range 4-1"):
+        settings_of("nodes:\n  gpu[4-1]: {python: python3}\n")
+
+
+def test_a_null_setting_of_a_node_is_no_program():
+    assert settings_of("nodes:\n  gpu1: {python: ~, wrapper: null}\n").nodes == (NodeSettings("gpu1"),)
+
+
+def test_the_home_of_an_unknown_user_is_left_as_written():
+    assert settings_of("exclusions: ~no-such-user/team.yaml\n").exclusions.endswith("/~no-such-user/team.yaml")
 
 
 @given(st.text("\x1b[]0;12mJ\x07\x9b\\Pa\r\n\u202e\udcff", max_size=30))

@@ -87,6 +87,25 @@ def test_with_a_count_of_nodes_one_with_too_few_slots_is_passed_over(cli, tmp_pa
     assert (result.returncode, result.stdout) == (1, "") and "only 2" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({}, "gives only 3"),
+        ({"exclude": ["a:0"]}, "gives only 3"),
+        ({"exclude": ["a"]}, "gives only 2 after the filters"),
+        ({"include": ["a"]}, "gives only 1 after the filters"),
+    ],
+)
+def test_too_few_nodes_are_blamed_on_the_filters_only_if_those_took_some(options, ending):
+    with pytest.raises(InputError, match=f"^--num-nodes asks for 4 nodes, but -w {ending}$"):
+        select_hosts(nodesets=["a,b,c"], num_nodes=4, **options)
+
+
+def test_nodes_without_slots_are_not_blamed_on_filters_that_were_not_given():
+    with pytest.raises(InputError, match=r"gives only 1$"):
+        select_hosts(nodesets=["a:0,b"], num_nodes=2)
+
+
 def test_a_wrong_line_gets_its_file_number_and_the_accepted_form(cli, tmp_path):
     (tmp_path / "hosts").write_text("a slots=8\n\nb slot=8\x1b[2J\n")
     result = cli("nodes", "-H", "hosts")
