@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -23,7 +25,7 @@ from clusterconsole.backends.transport.sshconfig.values import SshConfig, local_
 from clusterconsole.backends.transport.system.askpass import Askpass
 from clusterconsole.backends.transport.system.client import SystemClient
 from clusterconsole.backends.transport.system.needs import allows_gssapi, has_kerberos_ticket, needed_feature
-from clusterconsole.backends.transport.target import Failure, Step, Target, TransportOptions
+from clusterconsole.backends.transport.target import Failure, Step, Target, TransportOptions, check_names
 
 if TYPE_CHECKING:
     from clusterconsole.backends.transport.native.client import NativeClient
@@ -69,7 +71,7 @@ class Connector:
 
     async def start(self, target: Target, command: str) -> CommandPipe:
         """Give `command` to the user's shell. It must print at once: only that shows ssh or srun to be through."""
-        try:
+        with _reaching(target):
             if self.is_local(target):
                 self.ways[target.name] = Way("local")
                 home = os.path.expanduser("~")
@@ -78,11 +80,9 @@ class Connector:
                 self.ways[target.name] = Way("srun")
                 return await self._srun.start(target.host, [user_shell(), "-c", command], is_agent=False)
             return await self._over_ssh(target, command)
-        except Failure as failure:
-            raise failure.of(target.name) from None
 
     async def start_agent(self, target: Target, *, lasting: bool = False) -> CommandPipe:
-        try:
+        with _reaching(target):
             if self.is_local(target):
                 self.ways[target.name] = Way("local")
                 return await ProcessPipe.start(agent_argv(target))
@@ -90,20 +90,16 @@ class Connector:
                 self.ways[target.name] = Way("srun")
                 return await self._srun.start(target.host, agent_argv(target), is_agent=True, lasting=lasting)
             return await self._over_ssh(target, agent_command(target))
-        except Failure as failure:
-            raise failure.of(target.name) from None
 
     def login_argv(self, target: Target) -> list[str]:
-        if self.is_local(target):
-            return [user_shell()]
-        if self.uses_srun(target):
-            return [*self._srun.argv(target.host), "--pty", user_shell()]
-        try:
+        with _reaching(target):
+            if self.is_local(target):
+                return [user_shell()]
+            if self.uses_srun(target):
+                return [*self._srun.argv(target.host), "--pty", user_shell()]
             if not (ssh := shutil.which("ssh")):
                 raise no_ssh_client("a login shell")
             return [ssh, *words(self._flags(target)), "--", target.host]
-        except Failure as failure:
-            raise failure.of(target.name) from None
 
     async def close(self) -> None:
         if self._native:
@@ -179,3 +175,13 @@ class Connector:
 
             self._native = NativeClient(self.prompts, self._askpass)
         return self._native
+
+
+@contextlib.contextmanager
+def _reaching(target: Target) -> Iterator[None]:
+    """Raises NodeDown. The names are checked for every transport, since a stored job brings its own."""
+    try:
+        check_names(target)
+        yield
+    except Failure as failure:
+        raise failure.of(target.name) from None

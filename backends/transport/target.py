@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.records import TextEnum
+
+_HOST = re.compile(r"[\w:][\w.:%+-]*", re.ASCII)
+_USER = re.compile(r"\w[\w.@-]*", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,3 +80,11 @@ class Failure(Exception):
 
     def of(self, node: str) -> NodeDown:
         return NodeDown(node, self.step, self.reason, self.advice)
+
+
+def check_names(target: Target) -> None:
+    """ssh puts both into shell commands (ProxyCommand, Match exec), and srun reads a path as a file of nodes."""
+    if not _HOST.fullmatch(target.host):
+        raise Failure(Step.CONFIG, f"{target.host!r} is not a host name")
+    if target.user and not _USER.fullmatch(target.user):
+        raise Failure(Step.CONFIG, f"{target.user!r} is not a user name")

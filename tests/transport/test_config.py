@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.hosts.host import Host
+from clusterconsole.backends.transport.connector import Connector
 from clusterconsole.backends.transport.sshconfig.arguments import ssh_options, words
 from clusterconsole.backends.transport.sshconfig.resolver import Resolver
 from clusterconsole.backends.transport.sshconfig.values import parse_values
-from clusterconsole.backends.transport.target import Failure, Target, TransportOptions
+from clusterconsole.backends.transport.target import Failure, NodeDown, Target, TransportOptions
 from tests.support.demo import make_demo  # noqa: F401
 from tests.support.tools import need_program
 from tests.transport.support import cluster_of, errors_of, run_on, write_program
@@ -89,6 +90,23 @@ def test_a_host_or_user_is_never_an_option_or_shell_text(text, is_user):
     else:
         assert set(text) <= set("ab1-.")
         assert not text.startswith("-")
+
+
+@pytest.mark.parametrize("transport", ["auto", "asyncssh", "ssh", "srun"])
+@pytest.mark.parametrize("text", ["-oProxyCommand=id", "--help", "a;id", "$(id)", "a b", "a\n", "a,b", "./nodes", ".."])
+async def test_no_transport_gives_a_bad_host_or_user_to_any_program(tmp_path, monkeypatch, transport, text):
+    for name in ("ssh", "srun", "scontrol"):
+        write_program(tmp_path / "bin" / name, f"echo >{tmp_path}/ran; exit 1")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    connector = Connector(TransportOptions(transport=transport, slurm_job="1"))
+    for target, kind in ((Target("n", text), "host"), (Target("n", "localhost", text), "user")):
+        with pytest.raises(NodeDown, match=f"is not a {kind} name"):
+            await connector.start(target, "true")
+        with pytest.raises(NodeDown, match=f"is not a {kind} name"):
+            await connector.start_agent(target)
+        with pytest.raises(NodeDown, match=f"is not a {kind} name"):
+            connector.login_argv(target)
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import shlex
 
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.transport.sshconfig.values import local_user
-from clusterconsole.backends.transport.target import Failure, Step, Target, TransportOptions
+from clusterconsole.backends.transport.target import Target, TransportOptions, check_names
 
 Option = tuple[str, str]
 
@@ -23,17 +23,10 @@ _REFUSED_FLAGS = "fGNsVOQW"
 # A terminal would garble the stream, and stdin carries data.
 _DROPPED_FLAGS = "nt"
 
-_HOST = re.compile(r"[\w:][\w.:%+-]*", re.ASCII)
-_USER = re.compile(r"\w[\w.@-]*", re.ASCII)
-
 
 def ssh_options(target: Target, options: TransportOptions, position: int = 0) -> tuple[Option, ...]:
     """`position` is the node's place in the list, pdsh's %n."""
-    # ssh puts both into shell commands (ProxyCommand, Match exec), and a stored job may bring them too.
-    if not _HOST.fullmatch(target.host):
-        raise Failure(Step.CONFIG, f"{target.host!r} is not a host name")
-    if target.user and not _USER.fullmatch(target.user):
-        raise Failure(Step.CONFIG, f"{target.user!r} is not a user name")
+    check_names(target)
     tokens = {"%h": target.host, "%u": target.user or options.user or local_user(), "%n": str(position), "%%": "%"}
     pdsh = [
         (flag, re.sub("%[hun%]", lambda token: tokens[token[0]], value))
