@@ -22,6 +22,7 @@ PLACING_LIMIT_S = 1800.0
 
 _SAYS = "clusterconsole-says"
 _ANSWER = re.compile(rf"{_SAYS} (\S+)\n".encode())
+_HIDDEN_FOLDER = re.compile(r"\.clusterconsole-\w{8}")
 
 # Nodes may share the file system, so another one can make any of these folders or files at the same moment.
 # Every name appears by a rename inside its own folder: from another mount, `mv` would write the file in place.
@@ -134,6 +135,8 @@ class Delivery:
 
         Replacing one would cut off a job that is writing to it, and undo an edit that was made meanwhile.
         """
+        if not _HIDDEN_FOLDER.fullmatch(hidden_folder):
+            raise self._error("the node gave no proper name for its temporary folder")
         if self.may_rename and not self.finds_folder and os.path.basename(self._destination) != self._archive.only_name:
             return set()
         return {
