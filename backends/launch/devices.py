@@ -176,7 +176,7 @@ class Allotment:
                 f"GPU {','.join(dict.fromkeys(ids))} is in use by {user}" for user, ids in users.items()
             )
             yield failure(BUSY, message, "Wait for it to end, or choose other GPUs with --include or --exclude.")
-        elif any(_may_be_busy(device.gpu) for device in self.devices if device.gpu):
+        elif self.vendor.name and any(_may_be_busy(device.gpu) for device in self.devices):
             yield Finding(BUSY, CheckStatus.UNKNOWN, "cannot tell whether other processes use the GPUs")
 
     def _cell(self, slot: int, chosen: bool) -> DeviceCell:
@@ -192,5 +192,5 @@ class Allotment:
         return DeviceCell(slot, DeviceState.USED if chosen else DeviceState.OFF, chosen, gpu)
 
 
-def _may_be_busy(gpu: Gpu) -> bool:
-    return gpu.processes is None or bool(gpu.processes) or bool(gpu.mig_enabled)
+def _may_be_busy(gpu: Gpu | None) -> bool:
+    return gpu is None or gpu.processes is None or bool(gpu.processes) or bool(gpu.mig_enabled)

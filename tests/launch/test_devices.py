@@ -240,6 +240,7 @@ def test_vendors_whose_devices_cannot_be_listed(vendor, variable):
     outcome = allot((), vendor=vendor, slots=4, only=(2, 3))
     assert (outcome.env[variable], outcome.allotment.holds) == ("2,3", (f"{vendor}:2", f"{vendor}:3"))
     assert CUDA not in outcome.env
+    assert "cannot tell" in outcome.said(CheckStatus.UNKNOWN)
     assert allot((), f"{variable}=4-7", count=2).env[variable] == "4,5"
     assert "slots=N" in allot((), vendor=vendor).refusal
 
@@ -257,7 +258,7 @@ def test_the_rules_of_those_vendors():
 def test_a_node_without_gpus_runs_cpu_ranks_and_holds_nothing():
     assert allot(()).allotment.slots == [0]
     outcome = allot((), count=3)
-    assert (outcome.allotment.slots, outcome.allotment.holds, outcome.refusal) == ([0, 1, 2], (), "")
+    assert (outcome.allotment.slots, outcome.allotment.holds, outcome.allotment.findings) == ([0, 1, 2], (), [])
 
 
 def test_another_vendors_mask_is_not_taken_for_this_ones():
