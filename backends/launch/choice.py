@@ -114,7 +114,10 @@ class Choice:
         except NodeError as error:
             self._unreachable(name, error.reason, error.advice)
             return False
-        self._visits[name] = asyncio.create_task(visit(session, self._hosts[name], self._brief, self._is_by_ssh(name)))
+        # A spare that connected too late for the last survey is asked again, and is being visited already.
+        if name not in self._visits:
+            visiting = visit(session, self._hosts[name], self._brief, self._is_by_ssh(name))
+            self._visits[name] = asyncio.create_task(visiting)
         return True
 
     async def _settle(self, names: list[str], limit_s: float | None) -> None:

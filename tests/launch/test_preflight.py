@@ -17,6 +17,7 @@ from clusterconsole.backends.transport.pool import SessionPool
 from tests.launch.rig import edits, gpus, local_nodes, messages, program
 from tests.support.lab import free_port
 from tests.support.tools import need_python36
+from tests.support.waiting import eventually
 
 XID = CheckResult("gpu_xid", CheckStatus.FAIL, "GPU 1 fell off the bus", advice="Reboot it.", gpus=(1,))
 
@@ -372,3 +373,25 @@ async def test_a_node_costs_three_requests_and_far_spares_cost_none(tmp_path, co
     assert preview.ready and preview.plan.world_size == 8 * (wanted or count)
     assert len(replay.calls) == asked and len(nodes.surveys) == 1
     assert replay.calls.pop("g0") == 5 and max(replay.calls.values()) == 3
+
+
+async def test_a_spare_that_connects_during_a_survey_is_visited_once(tmp_path):
+    async with local_nodes(tmp_path) as nodes:
+        real, nodes.names, nodes.checks["g0"] = nodes.pool, ["g0", "g1"], (XID,)
+        replay = nodes.pool = Replay(await real.session("n1"))
+        connect, survey, surveying = replay.session, nodes.survey, asyncio.Event()
+
+        async def connect_late(name):
+            if name == "g1":
+                await surveying.wait()
+            return await connect(name)
+
+        async def survey_slowly(names):
+            surveying.set()
+            await eventually(lambda: replay.calls["g1"], "the spare's visit")
+            return await survey(names)
+
+        replay.session, nodes.survey = connect_late, survey_slowly
+        preview = await nodes.preview(selection={"num_nodes": 1})
+        nodes.pool = real
+    assert (used(preview), nodes.surveys, replay.calls["g1"]) == (["g1"], [["g0"], ["g1"]], 5)
