@@ -75,8 +75,9 @@ def site():
 def agent_with(keys, socket):
     with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as agent:
         try:
-            wait_until(socket.exists, "the agent")
-            subprocess.run(["ssh-add", "-q", *keys], env={**os.environ, "SSH_AUTH_SOCK": str(socket)}, check=True)
+            env = {**os.environ, "SSH_AUTH_SOCK": str(socket)}
+            # Its socket exists before it listens.
+            wait_until(lambda: subprocess.run(["ssh-add", "-q", *keys], env=env).returncode == 0, "the agent")
             yield
         finally:
             agent.terminate()
