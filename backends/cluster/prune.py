@@ -19,7 +19,7 @@ class Pruned:
     problem: str | None = None
 
 
-async def prune(jobs: Jobs, job_id: str) -> Pruned:
+async def prune(jobs: Jobs, job_id: str, *, dry_run: bool = False) -> Pruned:
     """A node that is out of reach keeps its folder, and a later prune that lists it finds the job again."""
     record = await jobs.catalog.latest(job_id, ask_spares=True)
     status = await jobs.status_of(record)
@@ -28,6 +28,8 @@ async def prune(jobs: Jobs, job_id: str) -> Pruned:
         or jobs.journal.controller(job_id) is ControllerState.ALIVE
     ):
         return Pruned(job_id, problem="kept, as it has not ended")
+    if dry_run:
+        return Pruned(job_id)
     earlier = [jobs.journal.record(job_id, attempt) for attempt in range(record.attempt)]
     nodes = dict.fromkeys(record.nodes)
     for attempt in earlier:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -61,6 +60,7 @@ class Catalog:
     async def listing(self, *, everywhere: bool, most_nodes: int | None = None) -> list[Listed]:
         """Newest first. Only `everywhere` takes in jobs that this machine started on none of the selected nodes.
 
+        It also asks each selected node as the newest launch on it did, since the user has not said how.
         With `most_nodes`, repeated listings go round a large fleet, and ask only about known jobs every time.
         """
         selected = set(self._nodes)
@@ -69,19 +69,8 @@ class Catalog:
             for record in await asyncio.to_thread(self._all_known)
             if everywhere or not selected.isdisjoint(host.name for host in record.selection.hosts)
         ]
-        wanted = {self._pool: dict.fromkeys(self._nodes)}
-        urgent: set[str] = set()
-        for record in records:
-            if not self._is_settled(record):
-                pool = self._reach(record)
-                wanted.setdefault(pool, {}).update(dict.fromkeys(record.nodes))
-                # The first node hears of a failure anywhere, so it speaks for a job that runs.
-                urgent.update(record.nodes[:1] if self._directory(pool).runs(record, record.nodes[0]) else record.nodes)
-        looks = await asyncio.gather(
-            *(self._directory(pool).look(nodes, most_nodes, urgent) for pool, nodes in wanted.items())
-        )
-        sightings = dict(zip(wanted, looks, strict=True))
-        self.unheard = {node: reason for node, reason in sightings[self._pool].errors.items() if node in selected}
+        ways = dict.fromkeys(self._nodes, self._pool) | (self._launched_ways(records) if everywhere else {})
+        sightings = await self._look(ways, records, most_nodes)
         latest = {record.id: record for record in records}
         for pool, seen in sightings.items():
             found = [
@@ -150,9 +139,48 @@ class Catalog:
             return record
         raise InputError(f"no node that answers has attempt {attempt + 1} of job {job_id}")
 
+    async def _look(
+        self, ways: Mapping[str, SessionPool], records: Sequence[JobRecord], most_nodes: int | None
+    ) -> dict[SessionPool, Sightings]:
+        """Ask each selected node through its pool in `ways`, and the unsettled jobs' nodes. It sets `unheard`."""
+        wanted: dict[SessionPool, dict[str, None]] = {self._pool: {}}
+        for node, pool in ways.items():
+            wanted.setdefault(pool, {})[node] = None
+        urgent: set[str] = set()
+        for record in records:
+            if not self._is_settled(record):
+                pool = self._reach(record)
+                wanted.setdefault(pool, {}).update(dict.fromkeys(record.nodes))
+                # The first node hears of a failure anywhere, so it speaks for a job that runs.
+                urgent.update(record.nodes[:1] if self._directory(pool).runs(record, record.nodes[0]) else record.nodes)
+        looks = await asyncio.gather(
+            *(self._directory(pool).look(nodes, most_nodes, urgent) for pool, nodes in wanted.items())
+        )
+        sightings = dict(zip(wanted, looks, strict=True))
+        unheard = {node: sightings[pool].errors[node] for node, pool in ways.items() if node in sightings[pool].errors}
+        # Flags that reach no node at all may be out of date: a deleted ssh config, or an allocation that has ended.
+        stale = {pool for pool, seen in sightings.items() if len(seen.errors) == len(wanted[pool])}
+        if again := dict.fromkeys(n for n in unheard if ways[n] in stale and ways[n].options != self._pool.options):
+            seen = sightings[self._pool] = await self._directory(self._pool).look(wanted[self._pool] | again, 0)
+            unheard = {node: reason for node, reason in unheard.items() if node not in again or node in seen.errors}
+        self.unheard = unheard
+        return sightings
+
+    def _launched_ways(self, records: Sequence[JobRecord]) -> dict[str, SessionPool]:
+        """For each selected node that a launch has reached, the pool of the newest such launch."""
+        targets = self._pool.targets
+        left = {(node, targets[node].host, targets[node].user, targets[node].port) for node in self._nodes}
+        ways: dict[str, SessionPool] = {}
+        for record in sorted(records, key=lambda record: record.started_at, reverse=True):
+            if here := left.intersection((h.name, h.host, h.user, h.port) for h in record.selection.hosts):
+                ways |= dict.fromkeys((node for node, *_ in here), self._reach(record))
+                left -= here
+        return ways
+
     async def _first_sight(self, job_id: str) -> JobRecord:
-        with contextlib.suppress(StopIteration):
-            return next(job.record for job in await self.listing(everywhere=False) if job.record.id == job_id)
+        for job in await self.listing(everywhere=False):
+            if job.record.id == job_id:
+                return job.record
         raise InputError(f"there is no job {job_id!r}")
 
     async def _fetch(self, pool: SessionPool, job_id: str, attempt: int, nodes: list[str]) -> JobRecord | None:
@@ -173,9 +201,9 @@ class Catalog:
 
     def _listed(self, record: JobRecord, sightings: Mapping[SessionPool, Sightings]) -> Listed:
         key = record.id, record.attempt
-        seen = next((seen for seen in sightings.values() if key in seen.parts), None)
-        if seen is None and not self._is_settled(record):
-            seen = sightings.get(self._reach(record))
+        # Other flags than the job's own may reach only some of its nodes, and the rest would then seem to be lost.
+        own = None if self._is_settled(record) else sightings.get(self._reach(record))
+        seen = next((seen for seen in (own, *sightings.values()) if seen and key in seen.parts), own)
         if seen is None:
             return Listed(record, {}, {})
         errors = {node: seen.errors[node] for node in record.nodes if node in seen.errors}

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING
 
 import click
@@ -18,6 +18,7 @@ from clusterconsole.console.output import note, show, show_json, show_table
 
 if TYPE_CHECKING:
     from clusterconsole.backends.cluster.facade import Cluster
+    from clusterconsole.backends.hosts.host import Selection
     from clusterconsole.backends.jobs.summary import JobSummary
     from clusterconsole.backends.launch.preview import Preview
 
@@ -38,7 +39,6 @@ async def open_job(nodes: NodeOptions, text: str | None) -> AsyncIterator[tuple[
 @json_option
 def jobs_command(nodes: NodeOptions, as_json: bool) -> int:
     """List jobs, newest first: those on the chosen nodes, and without -H or -w all that this machine started."""
-    from clusterconsole.backends.jobs.start import describe_errors
     from clusterconsole.backends.records import encode
 
     selection = nodes.selection()
@@ -57,11 +57,17 @@ def jobs_command(nodes: NodeOptions, as_json: bool) -> int:
         )
     else:
         note("No jobs.")
+    _warn_of_unheard(unheard, nodes, selection)
+    return 1 if unheard else 0
+
+
+def _warn_of_unheard(unheard: Mapping[str, str], nodes: NodeOptions, selection: Selection) -> None:
+    from clusterconsole.backends.jobs.start import describe_errors
+
     if unheard:
         note(f"Not reached, so their jobs may be missing:\n{describe_errors(unheard)}", "warn")
-        if not names_nodes(nodes) and not unheard.keys().isdisjoint(host.name for host in selection.hosts):
-            note(f"The nodes of {selection.source} are asked too, with the ssh flags given here, such as -F.")
-    return 1 if unheard else 0
+        if not names_nodes(nodes):
+            note(f"The nodes of {selection.source} are asked too. Give any ssh flags that they need, such as -F.")
 
 
 def _row(job: JobSummary) -> list[object]:
@@ -209,24 +215,27 @@ def prune_command(
     if jobs and older_than:
         raise InputError("give either jobs or --older-than")
     ended_before = time.time() - parse_duration(older_than or "30d")
+    selection = nodes.selection()
 
-    async def prune_all() -> list[Pruned]:
-        async with nodes.cluster(nodes.selection()) as cluster:
+    async def prune_all() -> tuple[list[Pruned], dict[str, str]]:
+        async with nodes.cluster(selection) as cluster:
             everywhere = not names_nodes(nodes)
             ids = [await cluster.jobs.find(text, everywhere=everywhere) for text in jobs] or [
                 job.id
                 for job in await cluster.jobs.summaries(everywhere=everywhere)
                 if job.state.ended and (job.ended_at or job.created_at) <= ended_before
             ]
-            return [Pruned(job_id) if dry_run else await prune(cluster.jobs, job_id) for job_id in dict.fromkeys(ids)]
+            unheard = {} if jobs else dict(cluster.jobs.catalog.unheard)
+            return [await prune(cluster.jobs, job_id, dry_run=dry_run) for job_id in dict.fromkeys(ids)], unheard
 
-    results = asyncio.run(prune_all())
+    results, unheard = asyncio.run(prune_all())
     if as_json:
-        show_json({"jobs": encode(results)})
+        show_json({"jobs": encode(results), "unreachable": unheard})
     else:
         for result in results:
             done = "would be deleted" if dry_run else f"deleted, {result.freed_bytes / 1e6:,.1f} MB freed"
             show(f"{result.id}: {result.problem or done}")
         if not results:
             note("No job is that old.")
-    return 1 if any(result.problem for result in results) else 0
+    _warn_of_unheard(unheard, nodes, selection)
+    return 1 if unheard or any(result.problem for result in results) else 0

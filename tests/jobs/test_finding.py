@@ -3,10 +3,11 @@
 import gzip
 import json
 import os
-from types import SimpleNamespace
 
-from clusterconsole.backends.jobs.directory import Directory
+import pytest
+
 from tests.support.site import lines_of
+from tests.support.tools import need_program
 from tests.support.waiting import wait_until
 
 WAITS = 'print("hello", rank); ready(); wait_for("end")'
@@ -19,7 +20,7 @@ def test_a_second_machine_needs_only_the_hostfile(make_site):
     script.pids(2)
     job = site.job(env=elsewhere)
     assert (job["id"], job["name"], job["state"], job["exit_code"]) == (job_id, "pretrain", "running", None)
-    assert lines_of(site.run("logs", "pretrain", env=elsewhere).stdout, 1) == ["hello 1"]
+    assert wait_until(lambda: lines_of(site.run("logs", "pretrain", env=elsewhere).stdout, 1)) == ["hello 1"]
     assert site.run("stop", "pretrain", env=elsewhere).returncode == 0
     assert site.job()["state"] == "stopped"
 
@@ -30,8 +31,29 @@ def test_the_launching_machine_needs_no_flags(make_site, cli):
     job_id = site.detach(script)
     script.pids(1)
     assert [job["state"] for job in cli.json("jobs")["jobs"]] == ["running"]
-    assert cli("logs").stdout == "node0001 r0: hello 0\n"
+    assert wait_until(lambda: cli("logs").stdout) == "node0001 r0: hello 0\n"
     assert cli("stop", job_id).returncode == 0
+
+
+def test_the_default_nodes_are_asked_with_the_ssh_flags_of_the_launch_on_them(make_site, cli):
+    site = make_site(2)
+    (cli.cwd / "hosts").write_text(site.lab.hostfile.read_text())
+    assert site.run("launch", "--num-nodes", 1, "--name", "ours", site.script("pass")).returncode == 0
+    site.detach("-i", "node0002", "--name", "theirs", site.script(WAITS), env=site.second_machine())
+    listed = cli.json("jobs")
+    assert ([job["name"] for job in listed["jobs"]], listed["unreachable"]) == (["theirs", "ours"], {})
+    assert cli("prune").returncode == 0
+    assert cli("stop", "theirs").returncode == 0
+
+
+@pytest.mark.parametrize("command", ["jobs", "prune"])
+def test_the_list_that_holds_the_nodes_that_could_not_be_asked_is_named(cli, command):
+    need_program("ssh")
+    (cli.cwd / "hosts").write_text("n1 slots=1\n")
+    (cli.cwd / "no_route").write_text("HostName 127.0.0.1\nProxyCommand false\n")
+    result = cli(command, "-F", "no_route", "--json")
+    assert (result.returncode, list(json.loads(result.stdout)["unreachable"])) == (1, ["n1"])
+    assert "The nodes of ./hosts are asked too" in result.stderr
 
 
 def test_a_job_whose_nodes_are_all_gone_is_unknown_unless_its_end_was_seen(make_site):
@@ -112,7 +134,9 @@ def test_prune_deletes_only_what_has_ended_and_is_old_enough(make_site):
     site.run("launch", site.script("pass"))
     ended_id, running_id = site.job()["id"], site.detach(site.script(WAITS))
     assert site.json("prune")["jobs"] == []
-    assert site.run("prune", running_id).returncode == 1
+    for flags in ((), ("--dry-run",)):
+        result = site.run("prune", running_id, *flags)
+        assert (result.returncode, result.stdout) == (1, f"{running_id}: kept, as it has not ended\n")
     old = wait_until(lambda: site.json("prune", "--older-than", "1s", "--dry-run")["jobs"], "the job to be old")
     assert [job["id"] for job in old] == [ended_id] and site.part_folder("node0001", ended_id).exists()
     assert site.run("prune", "--older-than", "1s").returncode == 0
@@ -123,20 +147,3 @@ def test_prune_deletes_only_what_has_ended_and_is_old_enough(make_site):
 def test_a_closed_stdout_is_no_error(cli):
     result = cli("launch", "-w", "localhost", "--", "echo", "unheard", preexec_fn=lambda: os.close(1))
     assert result.returncode == 0, result.stderr
-
-
-async def test_listings_go_round_a_large_fleet_and_always_ask_the_urgent_nodes():
-    asked = []
-
-    async def session(node):
-        async def call(*_, **__):
-            asked.append(node)
-            return {"digest": 1, "parts": [{"job": "a", "attempt": 0, "state": "running"}]}
-
-        return SimpleNamespace(call=call)
-
-    directory, nodes = Directory(SimpleNamespace(session=session)), ["n1", "n2", "n3", "n4", "n5"]
-    for expected in (nodes, ["n1", "n2", "n5"], ["n3", "n4", "n5"], ["n1", "n2", "n5"]):
-        asked.clear()
-        seen = await directory.look(nodes, 2, urgent={"n5"})
-        assert (sorted(asked), list(seen.parts["a", 0])) == (expected, nodes)

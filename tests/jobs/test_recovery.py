@@ -5,7 +5,6 @@ import signal
 
 from tests.support.lab import free_port
 from tests.support.site import kill, lines_of
-from tests.support.tools import need_program
 from tests.support.waiting import wait_until
 
 ECC = 'raise RuntimeError("CUDA error: uncorrectable ECC error encountered")'
@@ -162,15 +161,6 @@ def test_what_an_on_fail_command_prints_is_shown(make_site):
         "launch", "--on-fail", "echo paged $((6 * 7)); echo ticket $((6 * 8)) >&2", site.script("exit(1)")
     )
     assert "paged 42\nticket 48\n" in result.stderr
-
-
-def test_jobs_says_which_list_holds_the_nodes_that_it_could_not_ask(cli):
-    need_program("ssh")
-    (cli.cwd / "hosts").write_text("n1 slots=1\n")
-    (cli.cwd / "no_route").write_text("HostName 127.0.0.1\nProxyCommand false\n")
-    result = cli("jobs", "-F", "no_route")
-    assert result.returncode == 1
-    assert "The nodes of ./hosts are asked too" in result.stderr
 
 
 def test_a_failing_on_fail_command_is_reported_and_node_text_stays_text(make_site, tmp_path):
