@@ -67,6 +67,7 @@ class Run:
         self._stop_count = 0
         self._controller: Controller | None = None
         self._is_starting = False
+        self._is_committing = False
         self._is_reporting = False
         self._work: asyncio.Task[Any] | None = None
         self._stops: list[asyncio.Task[None]] = []
@@ -114,13 +115,14 @@ class Run:
 
     async def _start(self, preview: Preview) -> JobRecord:
         async def is_unwanted() -> bool:
-            return self._exit_code is not None
+            self._is_committing = self._exit_code is None
+            return not self._is_committing
 
         self._is_starting = True
         try:
             record, lock = await self._cluster.jobs.start_in_control(preview, is_unwanted)
         finally:
-            self._is_starting = False
+            self._is_starting = self._is_committing = False
         self._controller = Controller(self._cluster, record, preview.spec, preview.spec.max_restarts, lock)
         if not self._quiet:
             ranks = f"{record.world_size} rank{'s' * (record.world_size != 1)}"
@@ -133,9 +135,11 @@ class Run:
             return
         self._exit_code = 128 + number if not self._stop_count else self._exit_code
         self._stop_count += 1
+        # Ranks that are being started can be stopped only once the start is through, so it is not cut short.
+        borne = 2 if self._is_committing else 1 if self._is_starting else 0
         if self._controller and self._stop_count <= 2 and self._work and not self._work.done():
             self._stop()
-        elif self._work and not (self._is_starting and self._stop_count == 1):
+        elif self._work and self._stop_count > borne:
             self._work.cancel()
 
     def _leave(self, exit_code: int) -> None:
