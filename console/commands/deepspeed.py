@@ -13,7 +13,7 @@ import click
 
 from clusterconsole.backends.errors import ClusterConsoleError, InputError
 from clusterconsole.console.commands.launch import LaunchCommand, launch_options, read_flags, run
-from clusterconsole.console.commands.options import NodeOptions, node_options
+from clusterconsole.console.commands.options import NodeOptions, node_options, seconds
 from clusterconsole.console.output import note
 
 _BY_HAND = "every node's ranks are started from here, so run one command on one machine"
@@ -148,7 +148,7 @@ def _with_launcher(nodes: NodeOptions, launcher: str, arguments: str) -> NodeOpt
             if flag == "-l":
                 nodes = dataclasses.replace(nodes, user=value)
             elif flag == "-t":
-                nodes = dataclasses.replace(nodes, connect_timeout_s=int(value) or None)
+                nodes = dataclasses.replace(nodes, connect_timeout_s=seconds(value))
             elif flag == "-x":
                 nodes = dataclasses.replace(nodes, exclude=(*nodes.exclude, value))
             elif (flag, value) not in (("-S", ""), ("-R", "ssh")):

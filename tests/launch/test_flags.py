@@ -81,6 +81,7 @@ def test_the_vendor_flag_knows_every_vendor():
         ("deepspeed --launcher OpenMPI x", "--launcher OpenMPI is not supported: "),
         ("deepspeed --launcher_args=-u9 x", "--launcher_args: option -u"),
         ("deepspeed --launcher_args=-Rrsh x", "--launcher_args: -R rsh"),
+        ("deepspeed --launcher_args=-t-5 x", "--launcher_args: -5 is not a number of seconds"),
         ("deepspeed --launcher slurm --launcher_args=-N2 x", "--launcher_args is not supported"),
         ("deepspeed --save_pid -d x", "--save_pid cannot go with --detach"),
         ("deepspeed --num 2 x", "could be any of --num_nodes, --num_gpus"),
