@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from clusterconsole.backends.jobs.record import JobRecord, Placement
 from clusterconsole.backends.jobs.status import JobState, JobStatus, PartStatus, RankStatus
+from clusterconsole.backends.launch.spec import LaunchSpec
 from clusterconsole.backends.records import MalformedRecord, decode
 from clusterconsole.backends.transport.pool import SessionPool
 from clusterconsole.backends.transport.session import NodeSession
@@ -38,6 +40,15 @@ async def ask_part(session: NodeSession, record: JobRecord, placement: Placement
         "jobs.operations.status", job=record.id, attempt=record.attempt, timeout_s=STATUS_TIMEOUT_S
     )
     return decode_part(answer, placement, session.clock_offset_s)
+
+
+async def read_spec(pool: SessionPool, job: JobStatus, nodes: Iterable[str]) -> LaunchSpec | None:
+    """From the first of `nodes` that gives it. Its secrets rest nowhere else."""
+    for node in nodes:
+        with contextlib.suppress(NodeError, MalformedRecord):
+            session = await pool.session(node)
+            return decode(LaunchSpec, await session.call("jobs.operations.spec", job=job.id, attempt=job.attempt))
+    return None
 
 
 def decode_part(answer: Any, placement: Placement, clock_offset_s: float) -> PartStatus:

@@ -34,14 +34,16 @@ class Verdicts:
         self, status: JobStatus, pool: SessionPool, survey: Survey, on_first: Callable[[Verdict], Awaitable[None]]
     ) -> Verdict:
         """`on_first` gets the first verdict on an attempt that has ended."""
-        from clusterconsole.backends.jobs.diagnosis.explain import explain
+        from clusterconsole.backends.jobs.diagnosis.explain import explain, lacked_output
 
         complete = all(part.state.ended for part in status.parts)
         async with self._locks.setdefault(status.id, asyncio.Lock()):
             kept = self._kept(status.id, status.attempt)
-            # A look that misses a node knows no more than the earlier one did.
-            if kept and (not complete or (kept.complete and kept.judged_at > _signatures_changed_at())):
-                return kept.verdict
+            if kept:
+                is_final = kept.complete and not lacked_output(kept.verdict)
+                # A look that misses a node knows no more than the earlier one did.
+                if not complete or (is_final and kept.judged_at > _signatures_changed_at()):
+                    return kept.verdict
             async with self._turns:
                 verdict = await explain(status, pool, survey, self._earlier(status))
             if status.state.ended:

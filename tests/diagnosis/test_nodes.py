@@ -6,7 +6,10 @@ import pytest
 
 from clusterconsole.backends.facts import Gpu, GpuProcess, IbPort, KernelEvent
 from clusterconsole.backends.jobs.diagnosis.stacks import collect_stacks
+from clusterconsole.backends.jobs.journal import Journal
 from clusterconsole.backends.jobs.status import Ending, JobState
+from clusterconsole.backends.jobs.verdicts import Verdicts
+from clusterconsole.backends.transport.target import NodeDown, Step
 from tests.diagnosis.scenes import PEER_CLOSED, START, Rank, health, make_job, traceback, verdict_on, watchdog
 
 ECHO = Rank(PEER_CLOSED, at=42)
@@ -128,6 +131,22 @@ async def test_a_reboot_that_the_other_ranks_have_not_noticed():
     pool = Mock(each=AsyncMock(return_value={"n0": {}, "n1": {}}))
     groups = await collect_stacks(make_job(ranks, running=True, parts=parts), pool)
     assert (groups[1].ranks, groups[1].state, groups[1].note) == ((1,), "ended", "it rebooted")
+
+
+async def test_a_verdict_that_lacked_a_nodes_output_is_made_again_when_the_node_answers():
+    job, pool = make_job([BUG]), Mock(each=AsyncMock(return_value={}))
+
+    async def judged():
+        return await Verdicts(Journal()).judge(job, pool, AsyncMock(return_value={}), AsyncMock())
+
+    pool.session = AsyncMock(side_effect=NodeDown("n0", Step.ROUTE, "no route to host"))
+    assert "again when the node answers" in (await judged()).advice
+    tails = {"ranks": {"0": [{"at": START + 41, "text": BUG.output}]}}
+    pool.session = AsyncMock(return_value=Mock(call=AsyncMock(return_value=tails), clock_offset_s=0))
+    assert (await judged()).cause == "python-exception"
+    pool.session.reset_mock()
+    assert (await judged()).cause == "python-exception"
+    pool.session.assert_not_called()
 
 
 def test_torchruns_own_error_is_read():

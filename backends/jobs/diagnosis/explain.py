@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -16,10 +15,10 @@ from clusterconsole.backends.jobs.diagnosis.judge import is_failing, is_stalled,
 from clusterconsole.backends.jobs.diagnosis.scene import Contact, Piece, Scene, hear_witness
 from clusterconsole.backends.jobs.diagnosis.signatures import add_user_signatures, built_in_signatures
 from clusterconsole.backends.jobs.diagnosis.stacks import with_fresh_places
-from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
+from clusterconsole.backends.jobs.diagnosis.verdict import CauseClass, Verdict
+from clusterconsole.backends.jobs.observe import read_spec
 from clusterconsole.backends.jobs.status import JobStatus, PartStatus, RankStatus
 from clusterconsole.backends.launch.secrets import MASK, masked, masked_argv
-from clusterconsole.backends.launch.spec import LaunchSpec
 from clusterconsole.backends.records import MalformedRecord, decode
 from clusterconsole.backends.transport.pool import SessionPool
 from clusterconsole.backends.transport.target import NodeDown, NodeError
@@ -33,6 +32,8 @@ RETRY_TIMEOUT_S = 5.0
 SURVEY_TIMEOUT_S = 60.0
 # A shorter value could be any word of the log.
 MIN_SECRET_CHARS = 6
+
+_UNREAD = ": the output could not be read: "
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +51,18 @@ async def explain(job: JobStatus, pool: SessionPool, survey: Survey, earlier: Se
     contacts = dict(zip(job.nodes, answers, strict=True))
     warnings = []
     if unread := [part.node for part in job.parts if contacts[part.node].error and not part.error]:
-        warnings.append(f"{fold(unread)}: the output could not be read: {contacts[unread[0]].error}")
+        warnings.append(f"{fold(unread)}{_UNREAD}{contacts[unread[0]].error}")
     healths, job, secrets = await asyncio.gather(
         _healths(survey, contacts, warnings), with_fresh_places(job, pool), _secrets(job, pool, contacts)
     )
     contacts = {node: _without(secrets, contact) for node, contact in contacts.items()}
     # Thousands of ranks take seconds, in which the connections must stay alive.
     return await asyncio.to_thread(weigh, job, contacts, healths, earlier, warnings)
+
+
+def lacked_output(verdict: Verdict) -> bool:
+    """Whether its cause is unknown, and may lie in the output of a node that could not be read at the time."""
+    return verdict.cause_class in (None, CauseClass.ECHO) and any(_UNREAD in text for text in verdict.warnings)
 
 
 def weigh(
@@ -114,15 +120,12 @@ async def _healths(survey: Survey, contacts: Mapping[str, Contact], warnings: li
 
 async def _secrets(job: JobStatus, pool: SessionPool, contacts: Mapping[str, Contact]) -> list[str]:
     """A verdict is stored and passed on, and an error may quote a token. Longest first."""
-    for node in (node for node, contact in contacts.items() if not contact.error):
-        with contextlib.suppress(NodeError, MalformedRecord):
-            session = await pool.session(node)
-            spec = decode(LaunchSpec, await session.call("jobs.operations.spec", job=job.id, attempt=job.attempt))
-            values = [edit.value for edit in spec.env if masked(edit.name, edit.value) != edit.value]
-            for word, shown in zip(spec.command, masked_argv(spec.command), strict=True):
-                values += [] if word == shown else [word[len(shown) - len(MASK) :] if shown.endswith(MASK) else word]
-            return sorted((value for value in values if len(value) >= MIN_SECRET_CHARS), key=len, reverse=True)
-    return []
+    if not (spec := await read_spec(pool, job, (node for node, contact in contacts.items() if not contact.error))):
+        return []
+    values = [edit.value for edit in spec.env if masked(edit.name, edit.value) != edit.value]
+    for word, shown in zip(spec.command, masked_argv(spec.command), strict=True):
+        values += [] if word == shown else [word[len(shown) - len(MASK) :] if shown.endswith(MASK) else word]
+    return sorted((value for value in values if len(value) >= MIN_SECRET_CHARS), key=len, reverse=True)
 
 
 def _without(secrets: Sequence[str], contact: Contact) -> Contact:

@@ -28,7 +28,7 @@ _UNEXPLAINED = {
 
 def lost_nodes(scene: Scene) -> Conclusion | None:
     """Unreachable is not dead: it takes a reboot, or silence while the node's peers fail or wait."""
-    origins = {part.detail for part in scene.job.parts if part.ending is Ending.PEER_FAILED}
+    origins = _origins(scene)
     recent = scene.now - (scene.job.ended_at or scene.now) < RECENT_S
     rebooted, silent = [], []
     for part in scene.job.parts:
@@ -36,7 +36,7 @@ def lost_nodes(scene: Scene) -> Conclusion | None:
             rebooted.append(part)
         elif not scene.contacts[part.node].answers and _may_have_gone_down(part, recent):
             # A node that passed on the news of its own failure was alive, and the cause is in its logs.
-            silent += [part] if recent or f"a failure on {part.node}" not in origins else []
+            silent += [part] if recent or part.node not in origins else []
     if not (lost := rebooted or silent):
         return None
     nodes = tuple(part.node for part in lost)
@@ -57,6 +57,12 @@ def lost_nodes(scene: Scene) -> Conclusion | None:
         f"`clusterconsole stop {scene.job.id}` ends the other ranks. {signature.advice}" if left_running else None,
         condemned=nodes,
     )
+
+
+def _origins(scene: Scene) -> set[str]:
+    """The nodes on whose failure others say that they ended."""
+    details = {part.detail for part in scene.job.parts if part.ending is Ending.PEER_FAILED}
+    return {node for node in scene.job.nodes if f"a failure on {node}" in details}
 
 
 def _has_rebooted(scene: Scene, part: PartStatus) -> bool:
@@ -100,10 +106,10 @@ def part_failure(scene: Scene) -> Conclusion | None:
 
 def _unread(scene: Scene) -> Conclusion | None:
     """The failure began on a node whose output we cannot read now."""
-    origins = {part.detail for part in scene.job.parts if part.ending is Ending.PEER_FAILED}
+    origins = _origins(scene)
     for part in scene.job.parts:
         error = scene.contacts[part.node].error
-        if error and (part.ending is Ending.RANK_FAILED or f"a failure on {part.node}" in origins):
+        if error and (part.ending is Ending.RANK_FAILED or part.node in origins):
             return Conclusion(
                 f"A rank failed on {part.node}, whose output cannot be read; cause unknown.",
                 evidence=(f"{part.node}: {error}",),
