@@ -31,5 +31,5 @@ async def report_failure(
     stdin = json.dumps(verdict.to_json()).encode() + b"\n"
     run = await run_hook(command, f"job {record.id}", environ, stdin)
     if run.ok:
-        return plain(run.output).rstrip() or None
+        return run.output or None
     return f"{run.text}. {one_line(run.output)[-500:]}".rstrip()

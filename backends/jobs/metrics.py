@@ -52,6 +52,7 @@ _RATES = [
         ("/ms", rf"elapsed time per iteration \(ms\){_IS}{_AMOUNT}"),
     )
 ]
+_UNITS = [unit for unit, _ in _RATES]
 _SCALES = {None: 1.0, "k": 1e3, "m": 1e6, "g": 1e9}
 _STEPS_PER = {"/s": 1.0, "/ms": 1e3}
 
@@ -203,12 +204,8 @@ class MetricsReader:
         if reading.step is not None:
             self._step = reading.step
         if reading.throughput is not None and reading.unit:
-            if self._unit is None or _rank(reading.unit) < _rank(self._unit):
+            if self._unit is None or _UNITS.index(reading.unit) < _UNITS.index(self._unit):
                 self._unit, self._throughputs = reading.unit, _Series()
             if reading.unit == self._unit:
                 self._throughputs.add(reading.throughput)
         return True
-
-
-def _rank(unit: str) -> int:
-    return [name for name, _ in _RATES].index(unit)

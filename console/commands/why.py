@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
+from clusterconsole.console.commands.jobs import open_job
 from clusterconsole.console.commands.options import NodeOptions, json_option, node_options
 from clusterconsole.console.output import note, show, show_json, show_table
 
@@ -25,7 +26,6 @@ _DDP_HEADER = "RANK NODE BACKEND GLOO_THREADS INTERFACE STEPS COLLECTIVES FORWAR
 @node_options
 def why_command(nodes: NodeOptions, job: str | None, attempt: int | None, as_json: bool) -> int:
     """Say why a job failed or hangs. JOB is an id, a unique prefix or a name; the default is the latest."""
-    from clusterconsole.console.commands.jobs import open_job
 
     async def ask() -> Verdict:
         async with open_job(nodes, job) as (cluster, job_id):
@@ -35,7 +35,7 @@ def why_command(nodes: NodeOptions, job: str | None, attempt: int | None, as_jso
     if as_json:
         show_json(verdict.to_json())
     else:
-        print_verdict(verdict, show)
+        _show_verdict(verdict)
         _show_ddp(verdict.ddp_ranks)
     return 1 if verdict.state == "unknown" and verdict.confidence is None else 0
 
@@ -51,7 +51,6 @@ def stacks_command(nodes: NodeOptions, job: str | None, all_threads: bool, as_js
     For a job that --hang-timeout ended, they are the stacks that it had then.
     """
     from clusterconsole.backends.records import encode
-    from clusterconsole.console.commands.jobs import open_job
 
     async def ask() -> tuple[str, Sequence[StackGroup]]:
         async with open_job(nodes, job) as (cluster, job_id):
@@ -67,12 +66,11 @@ def stacks_command(nodes: NodeOptions, job: str | None, all_threads: bool, as_js
     return 1 if any(group.state == "unknown" for group in groups) else 0
 
 
-def print_verdict(verdict: Verdict, to: Callable[[str, str | None], None]) -> None:
-    """`to` is `show` or `note`."""
+def _show_verdict(verdict: Verdict) -> None:
     headline, *rest = verdict.lines()
-    to(headline, "warn" if verdict.confidence and not verdict.state.ended else verdict.state.value)
+    show(headline, "warn" if verdict.confidence and not verdict.state.ended else verdict.state.value)
     for line in rest:
-        to(line, None)
+        show(line)
 
 
 def _show_ddp(ranks: Sequence[RankDdp]) -> None:
