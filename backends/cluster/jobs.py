@@ -13,6 +13,7 @@ from clusterconsole.backends.cluster.launcher import Unwanted, prepare_attempt, 
 from clusterconsole.backends.cluster.reach import Reach
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.hosts.host import Selection
+from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.catalog import Catalog, Listed
 from clusterconsole.backends.jobs.diagnosis.verdict import StackGroup, Verdict
 from clusterconsole.backends.jobs.files import follow_files
@@ -124,18 +125,24 @@ class Jobs:
         exclude_blamed: bool = False,
         selection: Selection | None = None,
         ignore: Sequence[str] = (),
+        dry_run: bool = False,
     ) -> Preview:
-        """It changes nothing: with `exclude_blamed` it only shows the plan without those nodes."""
+        """Unless `dry_run`, it kills what the last attempt left. `exclude_blamed` only plans without those nodes."""
         record = await self.catalog.latest(job_id, ask_spares=True)
         pool = self.pool_of(record)
-        status = await relaunch.confirm_ended(pool, record, await self.status_of(record))
+        found = await self.status_of(record)
+        status = await relaunch.confirm_ended(pool, record, found, dry_run=dry_run)
         if self.journal.controller(job_id) is ControllerState.ALIVE:
             raise ClusterConsoleError(f"the controller of job {job_id} is still deciding whether to restart it")
-        spec = await relaunch.stored_spec(pool, record, status)
+        spec = await relaunch.stored_spec(pool, status)
         spec = replace(spec, ignore=tuple(dict.fromkeys((*spec.ignore, *ignore))))
         without = (await self.judge(record, status)).blamed_nodes if exclude_blamed else ()
         cluster = self.reach.cluster_on(selection, record) if selection else self.reach.cluster(record)
-        return await relaunch.next_attempt(cluster, record, status, spec, selection=selection, without=without)
+        attempt = await relaunch.next_attempt(cluster, record, status, spec, selection=selection, without=without)
+        if dry_run and (left_on := fold(part.node for part in found.parts if part.survivors)):
+            note = f"The last attempt has left processes on {left_on}, which a relaunch kills first."
+            return replace(attempt, notes=(note, *attempt.notes))
+        return attempt
 
     async def exclude_blamed(self, job_id: str) -> Sequence[str]:
         """As a person's own exclusion. Returns the nodes."""

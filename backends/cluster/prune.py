@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from clusterconsole.backends.cluster.jobs import Jobs
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.journal import ControllerState
-from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.transport.target import NodeError
 
 
@@ -23,10 +22,7 @@ async def prune(jobs: Jobs, job_id: str, *, dry_run: bool = False) -> Pruned:
     """A node that is out of reach keeps its folder, and a later prune that lists it finds the job again."""
     record = await jobs.catalog.latest(job_id, ask_spares=True)
     status = await jobs.status_of(record)
-    if (
-        status.state in (JobState.RUNNING, JobState.STARTING)
-        or jobs.journal.controller(job_id) is ControllerState.ALIVE
-    ):
+    if status.state.is_live or jobs.journal.controller(job_id) is ControllerState.ALIVE:
         return Pruned(job_id, problem="kept, as it has not ended")
     if dry_run:
         return Pruned(job_id)

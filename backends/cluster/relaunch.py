@@ -10,39 +10,31 @@ from clusterconsole.backends.cluster.launcher import Attempt, prepare_attempt
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.hosts.host import Selection
 from clusterconsole.backends.hosts.nodeset import fold
+from clusterconsole.backends.jobs.observe import read_spec
 from clusterconsole.backends.jobs.record import JobRecord, digest
-from clusterconsole.backends.jobs.status import Ending, JobState, JobStatus
+from clusterconsole.backends.jobs.status import Ending, JobStatus
 from clusterconsole.backends.jobs.stop import end_job
 from clusterconsole.backends.launch.preview import Finding, Role, failure, folded, warning
 from clusterconsole.backends.launch.spec import LaunchSpec
-from clusterconsole.backends.records import MalformedRecord, decode
 from clusterconsole.backends.transport.pool import SessionPool
-from clusterconsole.backends.transport.target import NodeError
 
 
-async def stored_spec(pool: SessionPool, record: JobRecord, status: JobStatus) -> LaunchSpec:
-    """Its secrets rest only on the nodes."""
-    for part in status.parts:
-        if not part.error:
-            try:
-                session = await pool.session(part.node)
-                spec = decode(
-                    LaunchSpec, await session.call("jobs.operations.spec", job=record.id, attempt=record.attempt)
-                )
-            except (NodeError, MalformedRecord):
-                continue
-            return spec
+async def stored_spec(pool: SessionPool, status: JobStatus) -> LaunchSpec:
+    if spec := await read_spec(pool, status, (part.node for part in status.parts if not part.error)):
+        return spec
     raise ClusterConsoleError(
-        f"no node of job {record.id} can be read, and only they know what it ran", "Start it again with `launch`."
+        f"no node of job {status.id} can be read, and only they know what it ran", "Start it again with `launch`."
     )
 
 
-async def confirm_ended(pool: SessionPool, record: JobRecord, status: JobStatus) -> JobStatus:
-    """Two attempts must never write one checkpoint."""
-    if status.state in (JobState.RUNNING, JobState.STARTING):
+async def confirm_ended(pool: SessionPool, record: JobRecord, status: JobStatus, *, dry_run: bool = False) -> JobStatus:
+    """Two attempts must never write one checkpoint, so what is left is killed. A `dry_run` only supposes that."""
+    if status.state.is_live:
         raise ClusterConsoleError(
             f"job {record.id} is still {status.state}", f"Stop it first: clusterconsole stop {record.id}"
         )
+    if dry_run:
+        return replace(status, parts=tuple(replace(part, survivors=()) for part in status.parts))
     if any(part.survivors for part in status.parts):
         return await end_job(pool, record, Ending.PEER_FAILED, force=True)
     return status
@@ -71,12 +63,13 @@ async def next_attempt(
     findings = [*_size_findings(attempt, record, chosen, out, selection is None), *_leftover_findings(status)]
     if attempt.plan and (added := [node.node for node in attempt.plan.nodes if node.node not in record.nodes]):
         gone = set(record.nodes) - {node.node for node in attempt.plan.nodes}
-        notes.append(f"{fold(added)} take{'s' * (len(added) == 1)} the place of {fold(gone)}." if gone else "")
+        if gone:
+            notes.append(f"{fold(added)} take{'s' * (len(added) == 1)} the place of {fold(gone)}.")
     return replace(
         attempt,
         selection=chosen,
         findings=folded([*findings, *attempt.findings]),
-        notes=(*attempt.notes, *filter(None, notes)),
+        notes=(*attempt.notes, *notes),
     )
 
 

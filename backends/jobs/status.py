@@ -25,6 +25,11 @@ class JobState(TextEnum):
     def ended(self) -> bool:
         return self in (JobState.SUCCEEDED, JobState.FAILED, JobState.STOPPED)
 
+    @property
+    def is_live(self) -> bool:
+        """An unknown state is neither this nor `ended`."""
+        return self in (JobState.STARTING, JobState.RUNNING)
+
 
 class Ending(TextEnum):
     """Why a node's part ended other than by all of its ranks exiting with 0."""

@@ -71,10 +71,8 @@ def _warn_of_unheard(unheard: Mapping[str, str], nodes: NodeOptions, selection: 
 
 
 def _row(job: JobSummary) -> list[object]:
-    from clusterconsole.backends.jobs.status import JobState
-
     started = time.strftime("%b %d %H:%M", time.localtime(job.created_at))
-    until = time.time() if job.state in (JobState.RUNNING, JobState.STARTING) else job.ended_at
+    until = time.time() if job.state.is_live else job.ended_at
     minutes, seconds = divmod(max(0, int((until or 0) - job.created_at)), 60)
     took = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if until else None
     failed = fold(job.failed_nodes) and f"failed on {fold(job.failed_nodes)}"
@@ -166,8 +164,8 @@ def relaunch_command(
 
     Spares come from the nodes that it was launched with, or from -H or -w.
     """
+    from clusterconsole.console.commands.launch import show_dry_run
     from clusterconsole.console.commands.running import Run
-    from clusterconsole.console.preview import report_preflight, show_plan
 
     async def preview(cluster: Cluster, job_id: str) -> Preview:
         selection = cluster.selection if names_nodes(nodes) else None
@@ -179,21 +177,15 @@ def relaunch_command(
         if exclude_blamed and not dry_run and (blamed := await cluster.jobs.exclude_blamed(job_id)):
             note(f"Excluded {fold(blamed)}.")
         return await cluster.jobs.relaunch_preview(
-            job_id, exclude_blamed=exclude_blamed and dry_run, selection=selection, ignore=ignore
+            job_id, exclude_blamed=exclude_blamed and dry_run, selection=selection, ignore=ignore, dry_run=dry_run
         )
 
     async def relaunch() -> int:
         async with open_job(nodes, job) as (cluster, job_id):
-            if not dry_run:
-                run = Run(cluster, detach=detach, as_json=as_json, on_term=on_term)
-                return await run.to_the_end(lambda: preview(cluster, job_id))
-            planned = await preview(cluster, job_id)
-            report_preflight(planned, False)
-            if planned.plan:
-                show_plan(planned, as_json)
-            if not planned.ready:
-                raise planned.refusal()
-            return 0
+            if dry_run:
+                return show_dry_run(await preview(cluster, job_id), as_json=as_json)
+            run = Run(cluster, detach=detach, as_json=as_json, on_term=on_term)
+            return await run.to_the_end(lambda: preview(cluster, job_id))
 
     return asyncio.run(relaunch())
 

@@ -16,6 +16,7 @@ from clusterconsole.console.commands.options import NodeOptions, json_option, no
 
 if TYPE_CHECKING:
     from clusterconsole.backends.hosts.host import Selection
+    from clusterconsole.backends.launch.preview import Preview
     from clusterconsole.backends.launch.spec import EnvEdit, LaunchSpec
 
 _ENV_PARAMETERS = ("env", "expand_env", "prepend_env", "append_env", "unset")
@@ -143,14 +144,16 @@ def run(nodes: NodeOptions, spec: LaunchSpec, selection: Selection | None, value
 def _dry_run(nodes: NodeOptions, spec: LaunchSpec, selection: Selection | None, as_json: bool, quiet: bool) -> int:
     import asyncio
 
-    from clusterconsole.backends.launch.preview import Preview
-    from clusterconsole.console.preview import report_preflight, show_plan
-
     async def look() -> Preview:
         async with nodes.cluster(selection) as cluster:
             return await cluster.jobs.preview(spec)
 
-    preview = asyncio.run(look())
+    return show_dry_run(asyncio.run(look()), as_json=as_json, quiet=quiet)
+
+
+def show_dry_run(preview: Preview, *, as_json: bool, quiet: bool = False) -> int:
+    from clusterconsole.console.preview import report_preflight, show_plan
+
     report_preflight(preview, quiet)
     show_plan(preview, as_json)
     if not preview.ready:

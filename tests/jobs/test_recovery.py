@@ -4,8 +4,8 @@ import json
 import signal
 
 from tests.support.lab import free_port
-from tests.support.site import kill, lines_of
-from tests.support.waiting import wait_until
+from tests.support.site import kill, lines_of, wait_until_gone
+from tests.support.waiting import is_alive, wait_until
 
 ECC = 'raise RuntimeError("CUDA error: uncorrectable ECC error encountered")'
 FAULTY = f"""
@@ -141,6 +141,21 @@ def test_relaunch_takes_a_spare_and_reads_secrets_from_the_nodes(make_site, own_
     assert {(path.name, path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) for path in holders} == {
         ("plan.json", 0o600, 0o700)
     }
+
+
+def test_only_a_real_relaunch_kills_ranks_that_outlived_their_supervisor(make_site):
+    site = make_site(1)
+    script = site.script("ready(); attempt or wait_for('never')")
+    job_id = site.detach(script)
+    (pid,) = script.pids(1)
+    supervisors = list(site.processes(label="clusterconsole-supervisor"))
+    kill(supervisors, signal.SIGSTOP)
+    kill(supervisors)
+    wait_until_gone(supervisors)
+    result = site.run("relaunch", "--dry-run", job_id)
+    assert (result.returncode, is_alive(pid)) == (0, True), result.stderr
+    assert "has left processes on node0001" in result.stderr
+    assert (site.run("relaunch", job_id).returncode, is_alive(pid)) == (0, False)
 
 
 def test_a_closed_terminal_does_not_cut_an_on_fail_command_short(make_site):
