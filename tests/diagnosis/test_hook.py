@@ -12,7 +12,7 @@ import pytest
 
 from clusterconsole.backends.agent.hook.reporter import FlightRecorder
 from clusterconsole.backends.agent.jobs import logfile
-from clusterconsole.backends.agent.jobs.progress import Progress, stalled_for
+from clusterconsole.backends.agent.jobs.progress import SILENT_HOOK_S, Progress, stalled_for
 from tests.support.tools import need_python36
 from tests.support.waiting import wait_until
 
@@ -27,6 +27,14 @@ def is_initialized(): return True
 def get_rank(): return 0
 """
 JOIN = "import torch.distributed.distributed_c10d as c10d, colorsys, os, sys, threading, time\nc10d.rendezvous()\n"
+# A flight recorder in which a collective is unfinished, and a call that blocks with the GIL held.
+UNFINISHED = """
+import ctypes, json, types
+status = {{"pg_status": {{"0": {{"last_enqueued_collective": 6, "last_completed_collective": 5}}}}}}
+sys.modules["torch._C._distributed_c10d"] = types.SimpleNamespace({dumper}=lambda *_: json.dumps(status))
+input()
+ctypes.PyDLL(None).sleep(600)
+"""
 
 
 class Node:
@@ -54,6 +62,13 @@ class Node:
             return condition()
 
         return wait_until(sampled)
+
+    def take_the_gil(self):
+        """Let the rank past its `input()`, and give its report with the stack from the call that holds the GIL."""
+        print(file=self.process.stdin, flush=True)
+        self.watch(lambda: self.processes()[0]["silent_s"] > SILENT_HOOK_S)
+        (process,) = self.progress.stacks({0: self.process.pid})["0"]["processes"]
+        return process
 
     def processes(self):
         return self.progress.reports()[0]["processes"]
@@ -145,9 +160,7 @@ def test_a_quiet_rank_that_gets_on_never_stalls(node, code):
 def test_the_stack_of_a_rank_that_holds_the_gil_is_had_without_harming_it(node, build):
     node.start(build + JOIN + "import re\ninput()\nre.match('(a+)+b', 'a' * 80)")
     node.watch(node.processes)
-    print(file=node.process.stdin, flush=True)
-    node.watch(lambda: node.processes()[0]["silent_s"] > 2)
-    (process,) = node.progress.stacks({0: node.process.pid})["0"]["processes"]
+    process = node.take_the_gil()
     assert process["threads"][0]["frames"][0] == {"file": "<string>", "line": 5, "function": "<module>"}
     node.process.terminate()
     assert node.process.wait() == -signal.SIGTERM
@@ -157,10 +170,27 @@ def test_a_rank_that_took_the_gil_just_after_a_collective_no_longer_waits(node):
     code = JOIN + "import re\nspin = re.compile('(a+)+b').match\nc10d.barrier()\nspin('a' * 80)"
     node.start(code, c10d=C10D + "def barrier(): input()\n")
     node.watch(lambda: any(process["waiting"] for process in node.processes()))
-    print(file=node.process.stdin, flush=True)
-    node.watch(lambda: node.processes()[0]["silent_s"] > 2)
-    (process,) = node.progress.stacks({0: node.process.pid})["0"]["processes"]
+    process = node.take_the_gil()
     assert (process["place"]["line"], process["waiting"]) == (6, False)
+    assert not node.processes()[0]["waiting"]
+    node.watch(lambda: node.progress.pulse()["idle_s"] > 2 and node.stalled_s() == 0)
+
+
+@pytest.mark.parametrize(("dumper", "waiting"), [("_dump_nccl_trace_json", True), ("_dump_fr_trace_json", False)])
+def test_a_rank_that_holds_the_gil_in_its_own_code_can_wait_for_nccl_and_not_for_gloo(node, dumper, waiting):
+    node.start(JOIN + UNFINISHED.format(dumper=dumper))
+    node.watch(lambda: any(process["waiting"] for process in node.processes()))
+    process = node.take_the_gil()
+    assert (process["place"], process["waiting"]) == ({"file": "<string>", "line": 8, "function": "<module>"}, waiting)
+    assert (node.processes()[0]["waiting"], node.progress.pulse()["waiting"]) == (waiting, int(waiting))
+
+
+def test_a_rank_that_holds_the_gil_inside_torch_distributed_waits(node):
+    barrier = "import ctypes\ndef barrier(): ctypes.PyDLL(None).sleep(600)\n"
+    node.start(JOIN + "input()\nc10d.barrier()", c10d=C10D + barrier)
+    node.watch(node.processes)
+    process = node.take_the_gil()
+    assert (process["place"]["function"], process["waiting"]) == ("barrier", True)
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,8 @@ def _shortened(text: str) -> str:
 
 class FlightRecorder:
     def __init__(self) -> None:
+        # As of the last call of `in_flight`.
+        self.nccl_in_flight = False
         self._gloo_counts = []  # type: list[tuple[int, int]]
         self._looks = 0
         self._is_stale = False
@@ -139,12 +141,16 @@ class FlightRecorder:
             self._gloo_counts, self._looks, self._is_stale = gloo, 0, False
         self._looks += 1
         # Gloo's threads can note their collectives' ends out of order, and the count then stays behind for good.
-        if self._looks == LOOKS_BEFORE_ENTRIES and any(begun > ended for begun, ended in gloo):
+        if self._looks == LOOKS_BEFORE_ENTRIES and _is_unfinished(gloo):
             with contextlib.suppress(Exception):
                 entries = _recorded("_dump_fr_trace_json", with_entries=True)["entries"]
                 self._is_stale = bool(entries) and all(entry["retired"] for entry in entries)
-        trusted = nccl if self._is_stale else gloo + nccl
-        return any(begun > ended for begun, ended in trusted) if gloo or nccl else None
+        self.nccl_in_flight = _is_unfinished(nccl)
+        return (self.nccl_in_flight or (_is_unfinished(gloo) and not self._is_stale)) if gloo or nccl else None
+
+
+def _is_unfinished(counts: "list[tuple[int, int]]") -> bool:
+    return any(begun > ended for begun, ended in counts)
 
 
 def _recorded(dumper: str, with_entries: bool = False) -> Any:
@@ -224,7 +230,6 @@ class Reporter:
             self._moved_after = counted_at
         self._groups = groups or self._last_groups or self._groups
         stacks = _stacks(only_main=moved)
-        innermost = stacks[0]["frames"][-1]["file"] if stacks and stacks[0]["frames"] else ""
         in_flight = self._recorder.in_flight() if groups else False
         return {
             "slot": int(self._slot),
@@ -232,7 +237,7 @@ class Reporter:
             "groups": self._groups,
             "moved_after": self._moved_after,
             "in_flight": in_flight,
-            "waiting": bool(in_flight) or innermost.endswith(("/distributed_c10d.py", "/distributed/rendezvous.py")),
+            "nccl_in_flight": bool(in_flight) and self._recorder.nccl_in_flight,
             # Python sets `last_value` for an exception that nothing caught, before it waits for other threads.
             "left": self._exiting or hasattr(sys, "last_value") or (bool(self._groups) and not groups),
             "ddp": self._ddp.report and {**self._ddp.report, "steps": self._ddp.steps},

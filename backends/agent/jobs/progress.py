@@ -10,7 +10,7 @@ from . import logfile
 from . import progress_proc as proc
 from .progress_hooks import HookListener, dump_main_stack
 from .progress_node import OomCounter, SocketFallback
-from .progress_rank import RankWatch, own_frame
+from .progress_rank import RankWatch
 
 # A job is flagged after this long without progress.
 FLAG_AFTER_S = 60.0
@@ -104,22 +104,20 @@ class Progress:
 
     def stacks(self, pids: "dict[int, int]") -> "dict[str, Any]":
         deadline = time.monotonic() + DUMP_TIMEOUT_S
-        reports, offers = {}, {}
+        offers, dumps = {}, {}
         with self._lock, contextlib.suppress(Exception):
-            for rank, watch in self._ranks.items():
-                reports[str(rank)] = watch.report(self._now, with_stacks=True)
-                if rank in pids:
-                    offers.update({pid: process.message.get("dump") for pid, process in watch.hooked.items()})
-        for process in (process for report in reports.values() for process in report["processes"]):
-            offer = offers.get(process["pid"])
-            if offer and process["silent_s"] > SILENT_HOOK_S and process["state"] in ("running", "sleeping"):
-                with contextlib.suppress(Exception):
-                    frames = dump_main_stack(process["pid"], offer, deadline)
-                    if frames:
-                        process.update(threads=[{"name": "", "frames": frames}], place=own_frame(frames), silent_s=0)
-                        # Its last report is from before it took the GIL, and may be from inside a collective.
-                        process["waiting"] = process["waiting"] and "/torch/" in frames[-1]["file"]
-        return reports
+            for rank in pids.keys() & self._ranks.keys():
+                for pid, process in self._ranks[rank].hooked.items():
+                    if process.silent and process.state in ("running", "sleeping") and process.message.get("dump"):
+                        offers[pid] = process.message["dump"]
+        for pid, offer in offers.items():
+            with contextlib.suppress(Exception):
+                dumps[pid] = dump_main_stack(pid, offer, deadline)
+        with self._lock, contextlib.suppress(Exception):
+            # A hook that only lacked a turn on the CPU has had one by now, and its report says more than a dump.
+            self._listen(self._now)
+            return {str(rank): watch.report(self._now, dumps) for rank, watch in self._ranks.items()}
+        return {}
 
     def close(self) -> None:
         with self._lock:
@@ -135,6 +133,9 @@ class Progress:
         for pid, message in (self._listener.receive() if self._listener else {}).items():
             if message["slot"] in self._ranks:
                 self._ranks[message["slot"]].hear(pid, message, now)
+        for watch in self._ranks.values():
+            for process in watch.hooked.values():
+                process.silent = now - process.heard_at > SILENT_HOOK_S
 
     def _idle_s(self) -> float:
         return self._now - max((watch.progressed_at for watch in self._ranks.values()), default=self._now)

@@ -89,7 +89,7 @@ def _parsed(data: bytes) -> "dict[str, Any] | None":
         message = json.loads(data.decode())
     except (ValueError, RecursionError):
         return None
-    kinds = {"slot": int, "groups": dict, "threads": list, "waiting": bool}
+    kinds = {"slot": int, "groups": dict, "threads": list, "nccl_in_flight": bool}
     if isinstance(message, dict) and all(isinstance(message.get(key), kind) for key, kind in kinds.items()):
         return message
     return None

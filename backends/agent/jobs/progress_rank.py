@@ -1,6 +1,6 @@
 """Follow one rank, and note when it last showed each sign of life."""
 
-from typing import Any
+from typing import Any, Sequence
 
 from . import progress_proc as proc
 
@@ -15,6 +15,7 @@ MAX_HOOKED = 256
 
 _STATES = {"T": "stopped", "t": "stopped", "D": "blocked", "Z": "ended", "X": "ended"}
 _LIBRARIES = ("/site-packages/", "/dist-packages/", "/lib/python", "<")
+_FILES_THAT_WAIT = ("/distributed_c10d.py", "/distributed/rendezvous.py")
 
 
 class Hooked:
@@ -23,6 +24,8 @@ class Hooked:
     def __init__(self) -> None:
         self.message = {}  # type: dict[str, Any]
         self.heard_at = self.moved_at = 0.0
+        # Its hook has stopped reporting, as it does while native code holds the GIL.
+        self.silent = False
         self.state = "unknown"
         self.computed_at = 0.0
         self.places = set()  # type: set[str]
@@ -33,16 +36,26 @@ class Hooked:
 
     @property
     def waiting(self) -> bool:
-        return self.alive and self.state != "stopped" and bool(self.message["waiting"])
+        return self.alive and self.state != "stopped" and self.is_in_collective()
 
     @property
     def frames(self) -> "list[dict[str, Any]]":
         return list(self.message["threads"][0]["frames"]) if self.message["threads"] else []
 
+    def is_in_collective(self, dumped: "Sequence[dict[str, Any]]" = ()) -> bool:
+        """`dumped` is the main thread's stack, for a process that is silent.
+
+        A silent one's last report is from before it took the GIL, and only its unfinished NCCL work still counts:
+        behind that, any call into CUDA can block, at any line and with the GIL held. Gloo's waits let go of it.
+        """
+        in_flight = self.message["nccl_in_flight"] if self.silent else self.message.get("in_flight")
+        frames = dumped if self.silent else self.frames
+        return bool(in_flight or (frames and frames[-1]["file"].endswith(_FILES_THAT_WAIT)))
+
     def hear(self, message: "dict[str, Any]", now: float) -> bool:
         """Whether this shows progress: a new collective, or a line not yet seen since the last one."""
         moved = any(message.get(key) != self.message.get(key) for key in ("groups", "left"))
-        self.message, self.heard_at = message, now
+        self.message, self.heard_at, self.silent = message, now, False
         if moved:
             self.moved_at = now
             self.places.clear()
@@ -50,7 +63,7 @@ class Hooked:
         if place in self.places or len(self.places) >= MAX_PLACES:
             return moved
         self.places.add(place)
-        return moved or not message["waiting"]
+        return moved or not self.is_in_collective()
 
 
 class RankWatch:
@@ -106,11 +119,12 @@ class RankWatch:
         for process in self.hooked.values():
             process.state = "ended"
 
-    def report(self, now: float, with_stacks: bool = False) -> "dict[str, Any]":
+    def report(self, now: float, dumps: "dict[int, list[dict[str, Any]]] | None" = None) -> "dict[str, Any]":
+        """With `dumps`, the stacks of silent processes by pid, it holds every process's stacks."""
         return {
             "state": self.state,
             "oom_killed": self.oom_killed,
-            "processes": [_described(pid, process, now, with_stacks) for pid, process in self.hooked.items()],
+            "processes": [_described(pid, process, now, dumps) for pid, process in self.hooked.items()],
         }
 
     def _moved_data(self, pids: "list[int]", working: "list[int]", hooked: bool) -> bool:
@@ -141,16 +155,25 @@ def _state(letters: "list[str]", idle_s: float) -> str:
     return "ended" if not states else "running" if idle_s < 1.2 else "sleeping"
 
 
-def _described(pid: int, process: Hooked, now: float, with_stacks: bool) -> "dict[str, Any]":
-    described = {key: process.message.get(key) for key in ("rank", "groups", "moved_after", "waiting", "left", "ddp")}
-    described.update(pid=pid, state=process.state, place=own_frame(process.frames), silent_s=now - process.heard_at)
-    described["unmoved_s"] = now - process.moved_at
-    if with_stacks:
-        described["threads"] = process.message["threads"]
+def _described(
+    pid: int, process: Hooked, now: float, dumps: "dict[int, list[dict[str, Any]]] | None"
+) -> "dict[str, Any]":
+    dumped = dumps.get(pid, []) if dumps and process.silent else []
+    described = {key: process.message.get(key) for key in ("rank", "groups", "moved_after", "left", "ddp")}
+    described.update(
+        pid=pid,
+        state=process.state,
+        waiting=process.is_in_collective(dumped),
+        place=_own_frame(dumped or process.frames),
+        silent_s=0 if dumped else now - process.heard_at,
+        unmoved_s=now - process.moved_at,
+    )
+    if dumps is not None:
+        described["threads"] = [{"name": "", "frames": dumped}] if dumped else process.message["threads"]
     return described
 
 
-def own_frame(frames: "list[dict[str, Any]]") -> "dict[str, Any] | None":
+def _own_frame(frames: "list[dict[str, Any]]") -> "dict[str, Any] | None":
     """The innermost frame of the user's own code, or failing that the innermost of all."""
     own = [frame for frame in frames if not is_library(frame["file"])] or frames
     return own[-1] if own else None
