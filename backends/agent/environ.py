@@ -1,6 +1,7 @@
 """Arguments and environments as text that turns back into the very same bytes, whatever the locale."""
 
 import os
+from typing import Mapping
 
 
 def to_text(data: bytes) -> str:
@@ -9,6 +10,19 @@ def to_text(data: bytes) -> str:
 
 def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
+
+
+def to_path(text: str) -> str:
+    """The name by which this Python reaches the very bytes that a rank is given."""
+    return os.fsdecode(to_bytes(text))
+
+
+def from_path(path: str) -> str:
+    return to_text(os.fsencode(path))
+
+
+def expand_home(path: str, environ: "Mapping[str, str]") -> str:
+    return environ.get("HOME", "~") + path[1:] if path == "~" or path.startswith("~/") else path
 
 
 def environment_bytes(environ: "dict[str, str]") -> "dict[bytes, bytes]":

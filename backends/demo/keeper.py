@@ -6,7 +6,6 @@ The console holds the other end of stdin, so that happens however the console en
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import os
 import shutil
@@ -21,6 +20,7 @@ from typing import NoReturn
 
 import asyncssh
 
+from clusterconsole.backends.agent.jobs.processes import adopt_orphans
 from clusterconsole.backends.demo.layout import GPUS_PER_NODE, DemoNode, Layout, demo_nodes
 from clusterconsole.backends.demo.server import Credentials, serve
 
@@ -29,13 +29,12 @@ NODES_PER_SERVER = 256
 NODES_WITH_OWN_PROCESS = 32
 # The console that shows the simulation comes first. Much more than this, and on a busy machine the nodes starve.
 NICENESS = 3
-_PR_SET_CHILD_SUBREAPER = 36
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 def main(count: int, parent: str) -> None:
     # Supervisors detach from their agents. This makes them our children, so that we can end them and nothing else.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    adopt_orphans()
     for number in _ENDING_SIGNALS:
         signal.signal(number, lambda *_: sys.exit())
     layout = Layout(Path(tempfile.mkdtemp(prefix="clusterconsole-demo-", dir=parent)))

@@ -8,6 +8,7 @@ import tempfile
 import time
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
+from ..environ import expand_home
 from ..jobs.ports import listener
 from ..loader import bundled_sources
 from ..request import Refusal, Request
@@ -47,7 +48,7 @@ class Bench:
         environ = self._agent.environ
         system = self._agent.shared(System)
         # With a root of its own, the probes describe another machine than the one that these folders belong to.
-        folders = [environ.get("HOME", "") + path[1:] if path[0] == "~" else system.root + path for path in _FOLDERS]
+        folders = [expand_home(path, environ) if path[0] == "~" else system.root + path for path in _FOLDERS]
         return shutil.which(name, path=":".join(filter(None, [environ.get("PATH"), *folders])))
 
     def run(self, request: Request, commands: "Sequence[dict[str, Any]]", deadline_s: float) -> "list[dict[str, Any]]":

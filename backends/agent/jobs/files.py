@@ -7,7 +7,7 @@ import stat
 import time
 from typing import Any, Iterator
 
-from ..environ import to_bytes, to_text
+from ..environ import expand_home, to_bytes, to_text
 from ..request import Reply, Request, operation
 
 POLL_S = 0.25
@@ -22,14 +22,12 @@ def read(
 
     A file that is new to us is read from its start, or with `recent_bytes` from that far before its end.
     """
-    if pattern == "~" or pattern.startswith("~/"):
-        pattern = request.agent.environ.get("HOME", "~") + pattern[1:]
+    literal = to_bytes(expand_home(pattern, request.agent.environ))
     deadline = time.monotonic() + wait_s
     while True:
         files: "list[dict[str, Any]]" = []
         pieces: "list[bytes]" = []
         errors: "list[str]" = []
-        literal = to_bytes(pattern)
         paths = [literal] if os.path.exists(literal) else sorted(glob.glob(literal))[:MAX_FILES]
         for path in [*_rotated(literal, paths, offsets), *paths]:
             try:

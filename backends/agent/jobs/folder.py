@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from ..environ import to_bytes
+from ..environ import to_path
 from ..request import Refusal
 
 FORMAT = 1
@@ -30,7 +30,7 @@ def node_folder(environ: "dict[str, str]", node: str) -> str:
     if not os.path.isabs(state):
         state = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".local", "state")
     name = re.sub(r"^\.|[^0-9A-Za-z._-]", lambda match: f"%{ord(match.group()):02X}", node)
-    return os.path.join(os.fsdecode(to_bytes(state)), "clusterconsole", "jobs", name)
+    return os.path.join(to_path(state), "clusterconsole", "jobs", name)
 
 
 def parts_in(folder: str) -> "list[PartFolder]":

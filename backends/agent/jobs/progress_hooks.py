@@ -1,16 +1,15 @@
 """The supervisor's end of the hook: a socket that the ranks report to."""
 
-import binascii
 import contextlib
 import json
 import os
 import re
 import socket
-import struct
 import time
 from typing import Any
 
 from ..loader import bundled_sources
+from .control import peer_pid
 from .progress_proc import read_proc
 
 MAX_LINKS = 2048
@@ -34,7 +33,7 @@ class HookListener:
             with open(path + ".new", "w", encoding="utf-8") as file:
                 file.write(sources["hook/" + name])
             os.replace(path + ".new", path)
-        self.name = "clusterconsole-" + binascii.hexlify(os.urandom(12)).decode()
+        self.name = "clusterconsole-" + os.urandom(12).hex()
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._server.setblocking(False)
         self._server.bind("\0" + self.name)
@@ -60,8 +59,8 @@ class HookListener:
         with contextlib.suppress(OSError):
             for _ in range(MAX_LINKS):
                 link = self._server.accept()[0]
-                pid, uid, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                if uid == os.geteuid() and len(self._links) < MAX_LINKS:
+                pid = peer_pid(link)
+                if pid is not None and len(self._links) < MAX_LINKS:
                     link.setblocking(False)
                     self._links[link] = pid
                 else:

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Any, Callable
 
-from ..environ import environment_bytes, to_bytes, to_text
+from ..environ import environment_bytes, from_path, to_bytes
 from . import logfile, processes
 from .logfile import Record
 from .loop import Loop
@@ -21,6 +21,7 @@ SHIM = "torchrun-shim.py"
 
 PIPE_BYTES = 256 * 1024
 _F_SETPIPE_SZ = 1031
+_STORED = ("pid", "start_ticks", "started_at", "ended_at", "exit_code", "signalled_at")
 
 
 class Rank:
@@ -49,9 +50,11 @@ class Rank:
 
     def status(self) -> "dict[str, Any]":
         status = {key: self.plan.get(key) for key in ("rank", "local_rank", "gpu_index", "gpu_pci_address")}
-        for key in ("pid", "start_ticks", "started_at", "ended_at", "exit_code", "signalled_at"):
-            status[key] = getattr(self, key)
-        return status
+        return {**status, **{key: getattr(self, key) for key in _STORED}}
+
+    def restore(self, status: "dict[str, Any]") -> None:
+        for key in _STORED:
+            setattr(self, key, status[key])
 
 
 def describe_exit(code: int) -> str:
@@ -103,7 +106,7 @@ class Ranks:
             own = rank.plan["env"]
             self._environments[rank.number] = {**own, **extra(rank.number, {**environ, **own})}
         if self.launcher:
-            shim = [to_text(os.fsencode(word)) for word in (sys.executable, "-I", "-S", *shim_arguments)]
+            shim = [from_path(word) for word in (sys.executable, "-I", "-S", *shim_arguments)]
             self._spawn(self.launcher, [*self._plan["launcher"], "--no-python", *shim], environ)
         else:
             for rank in self.all:

@@ -105,8 +105,7 @@ class Supervisor:
     def take_over(self, status: "dict[str, Any]") -> None:
         """Finish for a supervisor that was killed. Its orphans are now this process's children."""
         for rank, stored in zip(self.ranks.all, status["ranks"]):
-            for key in ("pid", "start_ticks", "started_at", "ended_at", "exit_code", "signalled_at"):
-                setattr(rank, key, stored[key])
+            rank.restore(stored)
             # They lost their pipes with the supervisor, so how they end now is not their doing.
             if rank.is_running:
                 rank.signalled_at = rank.signalled_at or time.time()

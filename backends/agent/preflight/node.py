@@ -6,13 +6,13 @@ import shutil
 import sys
 from typing import Any
 
-from ..environ import parse_environment, to_text
+from ..environ import expand_home, from_path, parse_environment, to_path
 from ..jobs.operations import active
+from ..probes import amd
 from ..probes.programs import Programs
 from ..request import Request, operation
 from ..system import System
 from . import logind, network
-from .trial import node_path
 
 ACTIVATION_LIMIT_S = 60.0
 
@@ -22,7 +22,6 @@ _ACTIVATE = """_cc_script=$2 _cc_python=$3 _cc_dump=$4; cd -- "$1" 2>/dev/null; 
 . "$_cc_script" >&2; _cc_code=$?; "$_cc_python" -I -S -c "$_cc_dump" && exit $_cc_code
 """
 _SHELL_NAMES = ("_", "SHLVL", "PWD", "OLDPWD")
-_KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 @operation
@@ -35,7 +34,7 @@ def inspect(request: Request, cwd: str, venv_script: "str | None", with_cores: b
         "interfaces": network.interfaces(),
         "cpus": sorted(os.sched_getaffinity(0)) if with_cores else [],
         "cores": _cores(system) if with_cores else [],
-        "amd_order": _amd_order(system),
+        "amd_order": [address.partition(".")[0] for address, _ in amd.compute_devices(system)],
         "logind": logind.settings(system),
     }
 
@@ -43,8 +42,8 @@ def inspect(request: Request, cwd: str, venv_script: "str | None", with_cores: b
 def _activate(request: Request, cwd: str, script: str) -> "dict[str, Any]":
     """Source the script, and give what it changed."""
     environ = request.agent.environ
-    cwd, script = (environ.get("HOME", "~") + path[1:] if path.startswith("~") else path for path in (cwd, script))
-    if not os.path.isfile(node_path(script)):
+    cwd, script = expand_home(cwd, environ), expand_home(script, environ)
+    if not os.path.isfile(to_path(script)):
         return {"error": "does not exist"}
     argv = [shutil.which("bash") or "/bin/sh", "-c", _ACTIVATE, "bash", cwd, script, sys.executable, _DUMP]
     # With these, bash takes itself for sshd's shell and reads ~/.bashrc a second time.
@@ -73,9 +72,9 @@ def _activate(request: Request, cwd: str, script: str) -> "dict[str, Any]":
 def _first_python(environ: "dict[str, str]") -> "str | None":
     for folder in filter(os.path.isabs, environ.get("PATH", "").split(":")):
         for name in ("python", "python3"):
-            found = shutil.which(name, path=node_path(folder))
+            found = shutil.which(name, path=to_path(folder))
             if found:
-                return to_text(os.fsencode(found))
+                return from_path(found)
     return None
 
 
@@ -87,15 +86,3 @@ def _cores(system: System) -> "list[int]":
         siblings = system.read(f"{topology}/thread_siblings_list") or str(cpu)
         first_of_core.setdefault(siblings, ((system.read(f"{topology}/physical_package_id") or "").zfill(9), cpu))
     return [cpu for _, cpu in sorted(first_of_core.values())]
-
-
-def _amd_order(system: System) -> "list[str]":
-    """The PCI device behind each of ROCm's indices, which follow the driver's order and count partitions."""
-    addresses = []
-    for node in sorted(filter(str.isdigit, system.listdir(_KFD_NODES) or ()), key=int):
-        text = system.read(f"{_KFD_NODES}/{node}/properties") or ""
-        properties = {name: int(value) for name, value in re.findall(r"(?m)^(\w+) ([0-9]+)$", text)}
-        if properties.get("simd_count"):
-            location = properties.get("location_id", 0)
-            addresses.append(f"{properties.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 31:02x}")
-    return addresses

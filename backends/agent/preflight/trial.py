@@ -7,7 +7,7 @@ import shutil
 import zlib
 from typing import Any
 
-from ..environ import to_bytes, to_text
+from ..environ import from_path, to_path, to_text
 from ..probes.programs import Programs
 from ..request import Request, operation
 
@@ -52,11 +52,6 @@ print("\n" + sys.argv[1] + json.dumps({
 """
 
 
-def node_path(text: str) -> str:
-    """The name by which this Python reaches the very bytes that a rank is given."""
-    return os.fsdecode(to_bytes(text))
-
-
 @operation
 def try_command(
     request: Request,
@@ -71,23 +66,23 @@ def try_command(
     """`kind` says what `target` is: a "script", a "module" or a "program". Each error reads on from its subject."""
     environ = {name: value for name, value in request.agent.environ.items() if name not in unset}
     environ.update(env)
-    folder = node_path(cwd)
+    folder = to_path(cwd)
     if not os.path.isdir(folder) or not os.access(folder, os.X_OK):
         return {"cwd_error": "cannot be entered" if os.path.exists(folder) else "does not exist"}
-    search = ":".join(os.path.join(folder, entry) for entry in node_path(environ.get("PATH", os.defpath)).split(":"))
+    search = ":".join(os.path.join(folder, entry) for entry in to_path(environ.get("PATH", os.defpath)).split(":"))
     found: "dict[str, Any]" = {"has_ninja": bool(shutil.which("ninja", path=search))}
     if python:
-        path = _locate(node_path(python), folder, search)
+        path = _locate(to_path(python), folder, search)
         if path:
             found.update(_try_python(request.shared(Programs), environ, cwd, path, target if kind == "module" else ""))
         else:
             found["python_error"] = "does not exist" if "/" in python else "is not on the PATH"
     if kind == "script":
-        found.update(_try_script(os.path.join(folder, node_path(target))))
+        found.update(_try_script(os.path.join(folder, to_path(target))))
     elif kind == "program":
-        found.update(_try_program(node_path(target), folder, search))
+        found.update(_try_program(to_path(target), folder, search))
     if log_dir:
-        found["log_dir_error"] = _why_unwritable(node_path(log_dir))
+        found["log_dir_error"] = _why_unwritable(to_path(log_dir))
     return found
 
 
@@ -99,7 +94,7 @@ def _locate(program: str, folder: str, search: str) -> "str | None":
 
 
 def _try_python(programs: Programs, environ: "dict[str, str]", cwd: str, path: str, module: str) -> "dict[str, Any]":
-    probe = [to_text(os.fsencode(path)), "-c", _PROBE, _MARKER, module]
+    probe = [from_path(path), "-c", _PROBE, _MARKER, module]
     ran = programs.run(["/bin/sh", "-c", 'cd -- "$0" && exec "$@"', cwd, *probe], PYTHON_LIMIT_S, environ)
     if ran.exit_code is None:
         return {"python_error": f"did not start within {PYTHON_LIMIT_S:g} s"}

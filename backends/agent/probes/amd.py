@@ -15,8 +15,9 @@ _MEMORY_BLOCKS = ("umc", "gfx", "sdma", "mmhub")
 
 def read(system: System, full: bool) -> "dict[str, Any] | None":
     folders = _cards(system)
-    partitions = compute_nodes(system) if full or not folders else {}
-    for address in partitions:
+    partitions: "dict[str, list[str | None]]" = {}
+    for address, gpu_id in compute_devices(system) if full or not folders else ():
+        partitions.setdefault(address, []).append(gpu_id)
         folders.setdefault(address, f"{pci.FOLDER}/{address}")
     if not folders:
         return None
@@ -30,17 +31,17 @@ def read(system: System, full: bool) -> "dict[str, Any] | None":
     return {"vendor": "amd", "gpu_source": f"{DRM}/card*/device", "driver_version": version, "gpus": gpus}
 
 
-def compute_nodes(system: System) -> "dict[str, list[str | None]]":
-    """The compute driver's ids for each GPU, by PCI address. A partitioned GPU has several."""
-    found: "dict[str, list[str | None]]" = {}
-    for node in system.listdir(f"{_KFD}/topology/nodes") or ():
+def compute_devices(system: System) -> "list[tuple[str, str | None]]":
+    """The PCI address and the compute driver's id behind each of ROCm's indices. A partitioned GPU has several."""
+    found = []
+    for node in sorted(filter(str.isdigit, system.listdir(f"{_KFD}/topology/nodes") or ()), key=int):
         text = system.read(f"{_KFD}/topology/nodes/{node}/properties") or ""
         numbers = {name: int(value) for name, value in re.findall(r"(?m)^(\w+) (\d+)$", text)}
         if numbers.get("simd_count"):
             # The last three bits, the PCI function, number the partitions.
             bus, device = divmod(numbers.get("location_id", 0) >> 3, 32)
             address = f"{numbers.get('domain', 0):04x}:{bus:02x}:{device:02x}.0"
-            found.setdefault(address, []).append(system.read(f"{_KFD}/topology/nodes/{node}/gpu_id"))
+            found.append((address, system.read(f"{_KFD}/topology/nodes/{node}/gpu_id")))
     return found
 
 
