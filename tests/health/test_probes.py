@@ -3,10 +3,11 @@
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from clusterconsole.backends.agent.probes import collect, kernel_lines, telemetry
+from clusterconsole.backends.agent.probes import collect, gpus, kernel_lines, telemetry
 from clusterconsole.backends.agent.probes.logscan import LogScanner
 from clusterconsole.backends.agent.probes.programs import Ran
 from clusterconsole.backends.agent.request import Request
@@ -124,6 +125,7 @@ def test_a_hung_mount_and_a_hung_adapter_cost_one_thread_each(machine, agent):
         ("echo 'GPU access blocked by the operating system'; exit 17", "unknown", "exited 17"),
         ("exit 127", "unknown", "exited 127"),
         ("echo '<nvidia_smi_log><gpu>'", "unknown", "no readable XML"),
+        ("echo '<nvidia_smi_log><gpu></gpu>'", "unknown", "no readable XML"),
     ],
 )
 def test_nvidia_smi_that_gives_no_answer(machine, agent, script, status, words):
@@ -149,7 +151,8 @@ def test_one_lost_gpu_that_fails_the_whole_query_does_not_hide_the_rest(machine,
     assert "-q -x -i 0000:10:00.0,0000:12:00.0" in machine.path("/bin/calls").read_text()
 
 
-def test_nvidia_smi_is_not_run_for_every_reading_and_names_mig_instances(machine, agent):
+def test_nvidia_smi_is_not_run_for_every_reading_and_names_mig_instances(machine, agent, monkeypatch):
+    monkeypatch.setattr(gpus, "TOOL_INTERVAL_S", 3600)
     machine.add_nvidia(count=1).replace(
         "/bin/smi.xml", "</gpu>", "<mig_mode><current_mig>Enabled</current_mig></mig_mode></gpu>"
     )
@@ -213,7 +216,8 @@ def test_gaudi(machine, agent):
 
 
 def test_telemetry_gives_rates_in_bytes_and_new_errors(machine, agent, monkeypatch):
-    monkeypatch.setattr(telemetry, "ERRORS_INTERVAL_S", 0)
+    clock = SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr(telemetry, "time", clock)
     machine.add_nvidia().add_port("mlx5_0").add_port("rdmap16s0", layer="Unknown")
     efa, mlx = f"{PORTS}/rdmap16s0/ports/1/hw_counters", f"{PORTS}/mlx5_0/ports/1/counters"
     machine.write_all({f"{efa}/tx_bytes": "0", f"{mlx}/symbol_error": "7", f"{mlx}/port_rcv_data": "9"})
@@ -224,10 +228,11 @@ def test_telemetry_gives_rates_in_bytes_and_new_errors(machine, agent, monkeypat
         {f"{efa}/tx_bytes": str(10**12), f"{mlx}/port_xmit_data": str(10**12), f"{mlx}/symbol_error": "10"}
     )
     machine.write_all({f"{mlx}/port_rcv_data": "0", "/proc/stat": "cpu  175 0 100 825 0 0 0 0 0 0\n"})
+    clock.monotonic = lambda: 100 + telemetry.ERRORS_INTERVAL_S
     second = decode_sample(sampler.take())
     words, in_bytes = second.ib
     assert (second.cpu_pct, words.new_errors, words.rx_bytes_per_s, in_bytes.new_errors) == (75, 3, None, None)
-    assert 2 < words.tx_bytes_per_s / in_bytes.tx_bytes_per_s < 8
+    assert [port.tx_bytes_per_s * telemetry.ERRORS_INTERVAL_S for port in second.ib] == [4 * 10**12, 10**12]
     assert [port.link_layer for port in look(agent).facts.ib] == ["InfiniBand", "EFA"]
 
 
@@ -294,6 +299,21 @@ def test_a_flood_of_one_xid_does_not_push_out_another(machine, agent):
     assert events[0].text == XID_79
 
 
+def test_a_flood_of_oom_kills_does_not_push_out_an_xid(machine, agent):
+    machine.add_nvidia().log(XID_79, ago_s=500)
+    pids = range(1, 2 * kernel_lines.MAX_EVENTS)
+    machine.append("/dev/kmsg", "".join(f"3,3,89999000000,-;Out of memory: Killed process {n} (a)\n" for n in pids))
+    health = look(agent)
+    assert problems(health) == {"gpu_xid": "fail", "oom_kills": "warn"}
+    assert [event.pid for event in health.facts.kernel_events] == [None, *pids[-kernel_lines.MAX_EVENTS :]]
+
+
+def test_an_xid_counts_although_another_log_has_the_same_one_from_before_the_boot():
+    logs = [[f"1700000000.0 n1 kernel: {XID_79}"], [f"1700000900.0 n1 kernel: {XID_79}"]]
+    events = kernel_lines.merged_events(logs, booted_at=1700000500, now=1700001000)
+    assert [(event["code"], event["at"]) for event in events] == [(79, 1700000900)]
+
+
 @pytest.mark.parametrize(
     ("prefix", "local_time"),
     [
@@ -321,4 +341,4 @@ def test_a_log_is_read_on_and_afresh_after_rotation(tmp_path):
         file.write("it\n")
     assert scanner.scan(str(log), ["hit"]) == ["a hit", "another hit"]
     log.write_text("a new file, and a longer one, with a hit\n")
-    assert len(scanner.scan(str(log), ["hit"])) == 1
+    assert scanner.scan(str(log), ["hit"]) == ["a new file, and a longer one, with a hit"]

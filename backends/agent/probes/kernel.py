@@ -7,7 +7,7 @@ from ..system import System
 if TYPE_CHECKING:
     from ..serve import Agent
 
-MAX_EVENTS = 500
+MAX_JOURNAL_LINES = 5000
 
 _NEEDLES = ("Xid (", "fallen off the bus", "illed process ", "ost carrier", "ost Carrier", "Link DOWN")
 _RING = "/dev/kmsg"
@@ -43,7 +43,7 @@ class KernelLog:
             # A quiet log, which is the usual case, does not pay for compiling the patterns.
             from .kernel_lines import merged_events
 
-            events = merged_events(found, booted_at, system.now())[-MAX_EVENTS:]
+            events = merged_events(found, booted_at, system.now())
         return {"kernel_events": events, "log_source": ", ".join(sources)}
 
     def _is_stale(self, source: str, booted_at: "float | None") -> bool:
@@ -57,7 +57,7 @@ class KernelLog:
         lines = self._printed_by(_JOURNAL + since, deadline_s, may_be_empty=bool(since))
         if lines is None:
             return None
-        self._journal_lines = set(sorted(self._journal_lines.union(lines))[-10 * MAX_EVENTS :])
+        self._journal_lines = set(sorted(self._journal_lines.union(lines))[-MAX_JOURNAL_LINES:])
         self._journal_read_at = began_at
         return sorted(self._journal_lines)
 

@@ -1,6 +1,7 @@
 """Turn lines of /dev/kmsg, dmesg, the journal and syslog into `facts.KernelEvent`s."""
 
 import calendar
+import collections
 import re
 import time
 from typing import Any, Iterable
@@ -9,6 +10,8 @@ from .pci import normal_address
 
 MAX_TEXT = 300
 MAX_PIDS_PER_FAULT = 8
+# For each kind, so that a flood of OOM kills cannot push out an Xid.
+MAX_EVENTS = 500
 
 _MESSAGES = (
     ("sxid", r"(?:nvidia-nvswitch\d*: )?SXid \((?P<address>[^)]*)\): (?P<code>\d{1,9})"),
@@ -43,9 +46,10 @@ def merged_events(logs: "Iterable[list[str]]", booted_at: "float | None", now: f
     others = []
     seen: "set[object]" = set()
     for lines in logs:
-        events = [event for event in (parse_line(line, booted_at, now) for line in lines) if event]
+        parsed = (parse_line(line, booted_at, now) for line in lines)
+        events = [event for event in parsed if event and not _is_before_boot(event, booted_at)]
         for event in events:
-            if _identity(event) in seen or (booted_at and event["at"] and event["at"] < booted_at - _BOOT_SLACK_S):
+            if _identity(event) in seen:
                 continue
             if event["kind"] not in ("xid", "sxid"):
                 others.append(event)
@@ -54,7 +58,7 @@ def merged_events(logs: "Iterable[list[str]]", booted_at: "float | None", now: f
                 _keep_latest(faults.setdefault(key, {}), event)
         seen.update(map(_identity, events))
     kept = [event for by_pid in faults.values() for event in _by_time(by_pid.values(), now)[-MAX_PIDS_PER_FAULT:]]
-    return _by_time(kept + others, now)
+    return _newest_of_each_kind(_by_time(kept + others, now))
 
 
 def parse_line(line: str, booted_at: "float | None", now: float) -> "dict[str, Any] | None":
@@ -76,6 +80,20 @@ def parse_line(line: str, booted_at: "float | None", now: float) -> "dict[str, A
             "device": parts.get("device"),
         }
     return None
+
+
+def _is_before_boot(event: "dict[str, Any]", booted_at: "float | None") -> bool:
+    return bool(booted_at and event["at"] and event["at"] < booted_at - _BOOT_SLACK_S)
+
+
+def _newest_of_each_kind(events: "list[dict[str, Any]]") -> "list[dict[str, Any]]":
+    left = collections.Counter(event["kind"] for event in events)
+    kept = []
+    for event in events:
+        if left[event["kind"]] <= MAX_EVENTS:
+            kept.append(event)
+        left[event["kind"]] -= 1
+    return kept
 
 
 def _identity(event: "dict[str, Any]") -> object:

@@ -16,6 +16,8 @@ _FAILED = (*_LOST, "ERR!", "Insufficient Permissions", "GPU requires reset")
 def parse_xml(text: str) -> "dict[str, Any] | None":
     """None if there is no whole document. Warnings may stand before and after it."""
     start, end = text.find("<nvidia_smi_log>"), text.rfind("</nvidia_smi_log>")
+    if start < 0 or end < 0:
+        return None
     # The list of clocks is most of the text.
     body = re.sub(r"(?s)<supported_clocks>.*?</supported_clocks>", "", text[start:end])
     try:
