@@ -144,6 +144,8 @@ def _why_kernel_refuses(first_line: bytes, folder: str) -> "str | None":
 
 
 def _why_unwritable(folder: str) -> "str | None":
+    # On a node without HOME, `~/logs` stays relative, and the supervisor works in the root.
+    folder = os.path.join("/", folder)
     while not os.path.lexists(folder):
         folder = os.path.dirname(folder)
     if not os.path.isdir(folder):

@@ -1,0 +1,12 @@
+"""A node's trial of a job's folders."""
+
+from clusterconsole.backends.agent.preflight.trial import try_command
+from clusterconsole.backends.agent.request import Request
+from clusterconsole.backends.agent.serve import Agent
+
+
+def test_a_relative_log_folder_is_tried_where_the_supervisor_would_make_it(tmp_path):
+    (tmp_path / "file").touch()
+    request = Request(Agent(lambda _: None, {}), 1, b"")
+    found = try_command(request, "/", {}, [], None, "program", "sh", str(tmp_path.relative_to("/") / "file/logs"))
+    assert found["log_dir_error"] == f"{tmp_path}/file is not a folder"
