@@ -55,11 +55,12 @@ class Hardware:
                 with contextlib.suppress(FileNotFoundError):
                     files[entry.name] = entry.stat().st_mtime
         self._files = files
-        self._pids = {index: pid for index in range(GPUS_PER_NODE) if (pid := self._user_of(index))}
+        # Several threads look, so this one goes by what it saw itself.
+        pids = self._pids = {index: pid for index in range(GPUS_PER_NODE) if (pid := self._user_of(index, files))}
         settling = 1 - math.exp(-elapsed_s / _WARMING_S)
         wave = 0.9 + 0.05 * math.sin(now / 3 + self.node.number // 16)
         for index in range(GPUS_PER_NODE):
-            pid = self._pids.get(index, 0)
+            pid = pids.get(index, 0)
             working = pid >= _SIMULATED_PID or (pid and now - files[f"load.{index}"] < _WORKING_WITHIN_S)
             activity = self.activity[index] = wave + random.uniform(-0.05, 0.05) if working else 0.0
             self._warmth[index] += (activity - self._warmth[index]) * settling
@@ -133,17 +134,18 @@ class Hardware:
         return sorted(log)
 
     def _processes(self, index: int, used_bytes: int) -> list[dict[str, Any]]:
-        if index not in self._pids:
+        pid = self._pids.get(index)
+        if pid is None:
             return []
-        process: dict[str, Any] = {"pid": self._pids[index], "memory_bytes": used_bytes}
-        if self._pids[index] >= _SIMULATED_PID:
+        process: dict[str, Any] = {"pid": pid, "memory_bytes": used_bytes}
+        if pid >= _SIMULATED_PID:
             process.update(user="ops", command="python pretrain.py")
         return [process]
 
-    def _user_of(self, index: int) -> int | None:
+    def _user_of(self, index: int, files: dict[str, float]) -> int | None:
         if self.has(Fault.GPU_LOST, index):
             return None
-        if f"load.{index}" in self._files:
+        if f"load.{index}" in files:
             with contextlib.suppress(OSError, ValueError):
                 pid = int((self.folder / f"load.{index}").read_text())
                 # A process that has ended has no working directory, even before it is reaped.

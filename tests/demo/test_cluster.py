@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from clusterconsole.backends.demo.cluster import DemoCluster
 from clusterconsole.backends.demo.faults import Fault
+from clusterconsole.backends.demo.hardware import Hardware
+from clusterconsole.backends.demo.layout import demo_nodes
 from tests.support.demo import ENDLESS_JOB
 from tests.support.waiting import is_alive, wait_until
 
@@ -48,6 +51,22 @@ async def test_a_planted_fault_fails_its_check(make_demo):
         lost, worn = (await cluster.health.survey(demo.names)).values()
     assert {"gpu_xid", "gpu_count"} <= {check.id for check in lost.failed}
     assert "gpu_ecc" in {check.id for check in worn.failed}
+
+
+def test_two_threads_may_look_at_the_hardware_while_a_rank_starts(tmp_path):
+    hardware, pid = Hardware(demo_nodes(1)[0], tmp_path), str(os.getpid())
+    os.mkfifo(tmp_path / "load.0")
+    with ThreadPoolExecutor() as pool:
+        slow_look = pool.submit(hardware.look)
+        # This opens once that look has listed the folder, and holds it there.
+        with (tmp_path / "load.0").open("w") as load:
+            (tmp_path / "load.0").unlink()
+            (tmp_path / "load.3").write_text(pid)
+            hardware.look()
+            load.write(pid)
+        slow_look.result()
+    hardware.look()
+    assert [process["pid"] for process in hardware.gpu(3)["processes"]] == [os.getpid()]
 
 
 async def test_a_command_on_a_simulated_node_never_reaches_this_machine(make_demo, tmp_path):
