@@ -4,11 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-from clusterconsole.backends.records import MalformedRecord
-
-_MAX_NUMBER = 2**64
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,60 +221,3 @@ class NodeFacts:
         lists = (self.pci, self.kernel_events, self.interfaces, self.mounts)
         values = (self.gpus, self.gpu_source, self.ib, self.cpu_threads, self.memory_total_bytes, self.kernel)
         return all(found is None for found in lists) and not any(values)
-
-
-class GpuSample(NamedTuple):
-    index: int  # type: ignore[assignment]
-    utilization_pct: float | None = None
-    memory_used_bytes: int | None = None
-    temperature_c: float | None = None
-    power_w: float | None = None
-    lost: bool = False
-
-
-class IbSample(NamedTuple):
-    device: str
-    port: int
-    active: bool | None = None
-    rx_bytes_per_s: float | None = None
-    tx_bytes_per_s: float | None = None
-    # Since the agent connected.
-    new_errors: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """What changes by the second: one event of the "probes.telemetry.samples" stream."""
-
-    cpu_pct: float | None = None
-    memory_used_bytes: int | None = None
-    memory_total_bytes: int | None = None
-    gpus: tuple[GpuSample, ...] = ()
-    ib: tuple[IbSample, ...] = ()
-
-
-def decode_sample(event: Any) -> Sample:
-    """A thousand arrive each second, so an event is rows of whole numbers in the order of the fields above."""
-    try:
-        host, gpu_rows, ib_rows = event
-        cpu_pct, memory_used, memory_total = _numbers(host)
-        gpus = [
-            GpuSample(index, busy, used, temperature, power, bool(lost))
-            for index, (busy, used, temperature, power, lost) in enumerate(map(_numbers, gpu_rows))
-        ]
-        ports = []
-        for device, row in ib_rows:
-            port, active, received, sent, errors = _numbers(row)
-            ports.append(
-                IbSample(str(device), int(port), active if active is None else active > 0, received, sent, errors)
-            )
-    except (TypeError, ValueError) as error:
-        raise MalformedRecord(f"malformed Sample: {error}") from error
-    return Sample(cpu_pct, memory_used, memory_total, tuple(gpus), tuple(ports))
-
-
-def _numbers(row: Any) -> Any:
-    for value in row:
-        if value is not None and not (type(value) is int and -_MAX_NUMBER < value < _MAX_NUMBER):
-            raise TypeError(f"expected a whole number, found {type(value).__name__}")
-    return row

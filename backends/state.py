@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from clusterconsole.backends.facts import NodeFacts, Sample
+from clusterconsole.backends.facts import NodeFacts
 from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
 from clusterconsole.backends.hosts.exclusions import excluded_gpu, is_whole_node
 from clusterconsole.backends.hosts.host import Exclusion
 from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.records import TextEnum
-
-HISTORY_S = 60
-# In a `Moment`, for a value that could not be read.
-NO_READING = 255
+from clusterconsole.backends.telemetry import NO_LOAD, Load, Reading
 
 
 class Condition(TextEnum):
@@ -42,36 +38,6 @@ _CONDITIONS = {
     NodeStatus.PASS: Condition.OK,
 }
 CHECK_ORDER = (CheckStatus.FAIL, CheckStatus.WARN, CheckStatus.UNKNOWN, CheckStatus.PASS, CheckStatus.SKIPPED)
-
-
-class Moment(NamedTuple):
-    """One second of history, as a percentage for each GPU and port. Bytes keep a large fleet's history small."""
-
-    gpus: bytes = b""
-    ports: bytes = b""
-
-
-class Load(NamedTuple):
-    """A node's sample in a few numbers."""
-
-    utilization_pct: float | None = None
-    memory_pct: float | None = None
-    temperature_c: float | None = None
-    ib_bytes_per_s: float | None = None
-    # Of the ports' line rate.
-    ib_pct: float | None = None
-
-
-NO_LOAD = Load()
-
-
-class Reading(NamedTuple):
-    sample: Sample
-    load: Load
-    at: float
-    # When the next sample is overdue.
-    stale_at: float
-    history: tuple[Moment, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,53 +158,3 @@ class FleetState:
     def load(self, name: str) -> Load:
         """All unknown, unless the node's reading is live."""
         return reading.load if (reading := self.live(name)) else NO_LOAD
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) / len(known) if known else None
-
-
-def total(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
-
-
-def next_reading(
-    last: Reading | None, sample: Sample, facts: NodeFacts | None, at: float, stale_after_s: float
-) -> Reading:
-    capacity = {gpu.index: gpu.memory_total_bytes for gpu in facts.gpus} if facts else {}
-    rates_gbps = {(port.device, port.port): port.rate_gbps for port in facts.ib} if facts else {}
-    ports_pct = [
-        percent_of(port.tx_bytes_per_s, (rates_gbps.get((port.device, port.port)) or 0) * 1e9 / 8) for port in sample.ib
-    ]
-    load = Load(
-        mean([gpu.utilization_pct for gpu in sample.gpus]),
-        mean([percent_of(gpu.memory_used_bytes, capacity.get(gpu.index)) for gpu in sample.gpus]),
-        max([gpu.temperature_c for gpu in sample.gpus if gpu.temperature_c is not None], default=None),
-        total([port.tx_bytes_per_s for port in sample.ib]),
-        mean(ports_pct),
-    )
-    moment = Moment(_packed([gpu.utilization_pct for gpu in sample.gpus]), _packed(ports_pct))
-    history: tuple[Moment, ...] = (moment,)
-    if last:
-        # A slow rate repeats its value, so that all histories have one time scale. Silence leaves a gap.
-        missed = min(HISTORY_S, max(0, round(at - last.at) - 1))
-        history = (*last.history, *[moment if at < last.stale_at else Moment()] * missed, moment)[-HISTORY_S:]
-    return Reading(sample, load, at, at + stale_after_s, history)
-
-
-def combined(loads: list[Load]) -> Load:
-    if not loads:
-        return NO_LOAD
-    utilization, memory, temperature, traffic, traffic_pct = zip(*loads, strict=True)
-    hottest = max((value for value in temperature if value is not None), default=None)
-    return Load(mean(utilization), mean(memory), hottest, total(traffic), mean(traffic_pct))
-
-
-def percent_of(part: float | None, whole: float | None) -> float | None:
-    return 100 * part / whole if part is not None and whole else None
-
-
-def _packed(percentages: list[float | None]) -> bytes:
-    return bytes([NO_READING if value is None else int(max(0, min(100, value))) for value in percentages])

@@ -6,7 +6,8 @@ from collections import Counter
 
 from clusterconsole.backends.facts import Gpu
 from clusterconsole.backends.health.result import NodeStatus
-from clusterconsole.backends.state import FleetState, NodeState, mean, total
+from clusterconsole.backends.state import FleetState, NodeState
+from clusterconsole.backends.telemetry import mean, total
 from clusterconsole.console.output import show_json, show_table
 from clusterconsole.widgets import units
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.overview.issues import Issue
-from clusterconsole.backends.state import NO_LOAD, NO_READING, FleetState, JobBrief, Load, NodeState, Reading, total
+from clusterconsole.backends.state import FleetState, JobBrief, NodeState
+from clusterconsole.backends.telemetry import NO_LOAD, NO_READING, Load, Reading, total
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.ink import Line, Span, joined
 from clusterconsole.widgets.map_scene import Scene
@@ -91,7 +92,7 @@ class NodeTable(Table[str]):
     def show_nodes(self, names: Sequence[str], scene: Scene, width: int, order: str) -> None:
         fleet = scene.fleet
         name_width = min(MAX_NAME_WIDTH, max(5, max(map(len, fleet.nodes), default=0)))
-        gpus = max((len(reading.sample.gpus) for reading in fleet.readings.values()), default=0)
+        gpus = max((reading.sample.gpu_count for reading in fleet.readings.values()), default=0)
         readings = [_Field(Column("GPUS", min(MAX_GPUS_SHOWN, max(4, gpus)), gap=1), _gpu_blocks)]
         readings += [field for field in _READINGS if width - name_width + 8 >= field.from_width]
         has_job_column = width >= JOB_COLUMN_FROM_WIDTH

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterconsole.backends.state import NO_READING, Condition, NodeState, Reading, percent_of
+from clusterconsole.backends.state import Condition, NodeState
+from clusterconsole.backends.telemetry import NO_READING, Reading, percent_of
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.ink import Line, Span, fit, joined, restyled, spread
 from clusterconsole.widgets.map_cells import Spot
@@ -105,14 +106,14 @@ def fitting_cards(names: Sequence[str], devices: int, width: int, height: int) -
 
 def _gauges(node: NodeState, reading: Reading, metric: str) -> list[Gauge]:
     sample = reading.sample
-    if metric == "ib" and sample.ib:
+    if metric == "ib" and sample.devices:
         return [
             _percent_gauge(
                 str(index), None if pct == NO_READING else pct, glyphs.FAIL if port.active is False else None
             )
             for index, (port, pct) in enumerate(zip(sample.ib, reading.history[-1].ports, strict=False))
         ]
-    if not sample.gpus:
+    if not sample.gpu_count:
         memory_pct = percent_of(sample.memory_used_bytes, sample.memory_total_bytes)
         return [_percent_gauge("CPU", sample.cpu_pct), _percent_gauge("RAM", memory_pct)]
     capacities = {gpu.index: gpu.memory_total_bytes for gpu in node.facts.gpus} if node.facts else {}
@@ -172,8 +173,8 @@ def _footer(node: NodeState, scene: Scene, width: int) -> Line:
         return []
     if not (reading := scene.fleet.live(node.name)):
         return staleness(node, scene.fleet)
-    if not reading.sample.gpus:
+    if not reading.sample.gpu_count:
         return [("no GPUs", "dim")]
     load, links = reading.load, ports_up(node)
     left = [(f"{units.celsius(load.temperature_c)} · mem {units.percent(load.memory_pct)}", "dim")]
-    return spread(left, [(f"IB {links[0]}", links[1] or "dim")] if reading.sample.ib else [], width)
+    return spread(left, [(f"IB {links[0]}", links[1] or "dim")] if reading.sample.devices else [], width)

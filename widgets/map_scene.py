@@ -7,7 +7,8 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from clusterconsole.backends.state import SEVERITY, Condition, FleetState, Load, NodeState
+from clusterconsole.backends.state import SEVERITY, Condition, FleetState, NodeState
+from clusterconsole.backends.telemetry import Load
 from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.ink import Line, Span, joined
 

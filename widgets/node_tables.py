@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample
-from clusterconsole.backends.state import HISTORY_S, NodeState, Reading
+from clusterconsole.backends.facts import Gpu, IbPort
+from clusterconsole.backends.state import NodeState
+from clusterconsole.backends.telemetry import HISTORY_S, GpuSample, IbSample, Reading
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.node_text import device_fault, shares
 from clusterconsole.widgets.table import Cell, Column, Table, faded, spare_width

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from clusterconsole.backends.hosts.nodeset import fold
-from clusterconsole.backends.state import NO_READING, Condition, FleetState, NodeState
+from clusterconsole.backends.state import Condition, FleetState, NodeState
+from clusterconsole.backends.telemetry import NO_READING
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.ink import Line, Span
 

@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
 from clusterconsole.backends.jobs.status import JobState, JobStatus, PartStatus, RankStatus
-from clusterconsole.backends.state import NO_READING, FleetState, mean, total
+from clusterconsole.backends.state import FleetState
+from clusterconsole.backends.telemetry import NO_READING, mean, total
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line, Span, joined, width_of

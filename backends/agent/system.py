@@ -114,7 +114,7 @@ class System:
         """Ask NVML, or give None where the library is not installed.
 
         The answer is {"driver_version", "gpus": [the fields of `facts.Gpu`]}, {"error": text, "code": NVML's} or
-        {"hung": True}. Unless `full`, only the fields of `facts.GpuSample` and "error" are needed.
+        {"hung": True}. Unless `full`, only the fields of `telemetry.GpuSample` and "error" are needed.
         """
         if not self._has_nvml and time.monotonic() >= self._look_for_nvml_at:
             self._has_nvml = _nvml_is_installed(self.environ)

@@ -16,7 +16,8 @@ from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.health.result import NodeStatus
 from clusterconsole.backends.hosts.exclusions import by_node
 from clusterconsole.backends.hosts.host import Exclusion
-from clusterconsole.backends.state import HISTORY_S, Condition, FleetState, JobBrief, NodeState, combined
+from clusterconsole.backends.state import Condition, FleetState, JobBrief, NodeState
+from clusterconsole.backends.telemetry import HISTORY_S, combined
 
 if TYPE_CHECKING:
     from clusterconsole.backends.cluster.facade import Cluster

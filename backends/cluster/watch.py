@@ -7,11 +7,11 @@ import contextlib
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from clusterconsole.backends.errors import ClusterConsoleError
-from clusterconsole.backends.facts import NodeFacts, Sample, decode_sample
-from clusterconsole.backends.state import Reading, next_reading
+from clusterconsole.backends.telemetry import Reading, Shape, decode_sample, next_reading, shape_of
 from clusterconsole.backends.transport.session import NodeSession
 from clusterconsole.backends.transport.target import NodeDown, NodeError, Step
 
@@ -27,8 +27,6 @@ SAMPLE_RETRY_S = 5.0
 SAMPLE_SLACK_S = 3.0
 # A flapping port asks for a check with every sample.
 LEAST_CHECK_GAP_S = 1.0
-# More than a driver keeps for itself.
-IN_USE_BYTES = 2**30
 
 
 class Pace(NamedTuple):
@@ -36,14 +34,6 @@ class Pace(NamedTuple):
     check_interval_s: float
     # An open NVML client would block the reset that a failed or excluded node is waiting for.
     release_gpus: bool
-
-
-class _Shape(NamedTuple):
-    """A change in any of these is worth a check at once."""
-
-    gpus_lost: list[bool]
-    ports_active: int
-    in_use: bool
 
 
 def retry_delay_s(error: NodeError, failures: int) -> float:
@@ -63,7 +53,7 @@ class NodeWatch:
         self._on_checked = on_checked
         self._wake = asyncio.Event()
         self._check_wanted = False
-        self._shape: _Shape | None = None
+        self._shape: Shape | None = None
 
     def set_pace(self, pace: Pace) -> None:
         if pace != self._pace:
@@ -140,29 +130,27 @@ class NodeWatch:
             await _end(sampling)
 
     async def _sample(self, session: NodeSession, interval_s: float) -> None:
+        take = partial(self._take, interval_s)
         try:
             while not session.down:
                 # Garbage or silence leaves the last reading to go stale, which is what the user should see.
                 with contextlib.suppress(ClusterConsoleError):
-                    samples = session.stream("probes.telemetry.samples", interval_s=interval_s)
-                    async with contextlib.aclosing(samples):
-                        async for event, _ in samples:
-                            self._take(decode_sample(event), interval_s)
+                    await session.listen("probes.telemetry.samples", take, interval_s=interval_s)
                 if not session.down:
                     await asyncio.sleep(SAMPLE_RETRY_S)
         finally:
             self._wake.set()
 
-    def _take(self, sample: Sample, interval_s: float) -> None:
-        health = self._cluster.health.latest.get(self.name)
+    def _take(self, interval_s: float, event: object, blob: bytes) -> None:
+        health, last = self._cluster.health.latest.get(self.name), self.reading
         facts = health.facts if health else None
+        stale_after_s = 2 * interval_s + SAMPLE_SLACK_S
+        self.reading = next_reading(last, decode_sample(event, blob), facts, time.time(), stale_after_s)
         # The first sample is held against the facts, since something may have changed between the two.
-        if before := self._shape or (facts and _shape_of_facts(facts)):
-            self._shape = _shape_of_sample(sample)
+        if before := self._shape or (facts and shape_of(facts)):
+            self._shape = self.reading.shape
             if self._shape != before:
                 self.check_soon()
-        stale_after_s = 2 * interval_s + SAMPLE_SLACK_S
-        self.reading = next_reading(self.reading, sample, facts, time.time(), stale_after_s)
 
     async def _pause(self, seconds: float) -> None:
         timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
@@ -171,16 +159,6 @@ class NodeWatch:
         finally:
             timer.cancel()
         self._wake.clear()
-
-
-def _shape_of_sample(sample: Sample) -> _Shape:
-    in_use = any((gpu.memory_used_bytes or 0) > IN_USE_BYTES for gpu in sample.gpus)
-    return _Shape([gpu.lost for gpu in sample.gpus], [port.active for port in sample.ib].count(True), in_use)
-
-
-def _shape_of_facts(facts: NodeFacts) -> _Shape:
-    in_use = any((gpu.memory_used_bytes or 0) > IN_USE_BYTES for gpu in facts.gpus)
-    return _Shape([bool(gpu.error) for gpu in facts.gpus], sum(port.active for port in facts.ib), in_use)
 
 
 async def _end(task: asyncio.Task[None] | None) -> None:

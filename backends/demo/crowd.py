@@ -13,6 +13,7 @@ from typing import Any
 from clusterconsole.backends.agent.probes.errands import Errand, Errands
 from clusterconsole.backends.agent.probes.telemetry import gpu_row
 from clusterconsole.backends.agent.request import Request
+from clusterconsole.backends.agent.sample import pack_rows
 from clusterconsole.backends.agent.serve import Agent
 from clusterconsole.backends.demo.faults import Fault
 from clusterconsole.backends.demo.hardware import MEMORY_BYTES, Hardware
@@ -44,7 +45,7 @@ class CrowdAgent(Agent):
     def _keep_sampling(self, request: Request, interval_s: float) -> None:
         if not request.cancelled.is_set():
             asyncio.get_running_loop().call_later(interval_s, self._keep_sampling, request, interval_s)
-            request.emit(_sample(self._hardware))
+            request.emit(*_sample(self._hardware))
 
 
 class _InlineErrands(Errands):
@@ -54,12 +55,13 @@ class _InlineErrands(Errands):
         return errand
 
 
-def _sample(hardware: Hardware) -> list[Any]:
+def _sample(hardware: Hardware) -> tuple[list[str], bytes]:
     """What the real sampler would read, without its hundred files."""
     hardware.look()
     ports = []
     for index in range(GPUS_PER_NODE):
         rate = hardware.port_bytes_per_s(index)
-        ports.append([f"mlx5_{index}", [1, int(not hardware.has(Fault.IB_DOWN, index)), rate, rate, 0]])
+        ports.append([1, int(not hardware.has(Fault.IB_DOWN, index)), rate, rate, 0])
     host = [round(hardware.cpu_pct), hardware.memory_used_bytes, MEMORY_BYTES]
-    return [host, [gpu_row(hardware.gpu(index, full=False)) for index in range(GPUS_PER_NODE)], ports]
+    gpus = [gpu_row(hardware.gpu(index, full=False)) for index in range(GPUS_PER_NODE)]
+    return [f"mlx5_{index}" for index in range(GPUS_PER_NODE)], pack_rows([host, *gpus, *ports])

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,16 @@ MAX_NOISE_BYTES = 1024 * 1024
 MAX_QUEUED_EVENTS = 256
 
 _Frame = tuple[dict[str, Any], bytes]
+# None wakes the reader: its time is up, or the connection is lost.
+_Frames = asyncio.Queue[_Frame | None]
+_OnEvent = Callable[[Any, bytes], None]
+
+
+@dataclass(slots=True)
+class _Listener:
+    on_event: _OnEvent
+    heard_at: float
+    error: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +64,8 @@ class NodeSession:
         self.down: NodeDown | None = None
         self._pipe = pipe
         self._ids = itertools.count(1)
-        self._waiting: dict[int, asyncio.Queue[_Frame | None]] = {}
+        self._waiting: dict[int, _Frames] = {}
+        self._listeners: dict[int, _Listener] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._closing: asyncio.Task[None] | None = None
         self._heard_at = 0.0
@@ -82,7 +93,7 @@ class NodeSession:
         self, op: str, /, *, timeout_s: float = CALL_TIMEOUT_S, blob: bytes = b"", **arguments: Any
     ) -> tuple[Any, bytes]:
         """As `call`, with raw bytes in both directions."""
-        with self._request(op, arguments, blob) as frames:
+        with self._request(op, arguments, blob) as (_, frames):
             message, data = await self._next(frames, op, timeout_s)
             return message.get("result"), data
 
@@ -93,12 +104,27 @@ class NodeSession:
 
         Use it under `contextlib.aclosing`: closing it cancels the operation.
         """
-        with self._request(op, arguments, b"") as frames:
+        with self._request(op, arguments, b"") as (_, frames):
             while True:
                 message, data = await self._next(frames, op, timeout_s)
                 if "event" not in message:
                     return
                 yield message["event"], data
+
+    async def listen(self, op: str, on_event: _OnEvent, /, **arguments: Any) -> None:
+        """As `stream`, for what every node sends each second: no task wakes and no timer is set for an event.
+
+        What `on_event` raises ends the listening, and is raised here.
+        """
+        with self._request(op, arguments, b"") as (request_id, frames):
+            listener = self._listeners[request_id] = _Listener(on_event, time.monotonic())
+            try:
+                while not listener.error and (wait_s := listener.heard_at + CALL_TIMEOUT_S - time.monotonic()) > 0:
+                    if await self._frame(frames, wait_s):
+                        return
+            finally:
+                del self._listeners[request_id]
+        raise listener.error or NodeError(self.name, f"no answer to {op} within {CALL_TIMEOUT_S:g} s")
 
     async def close(self) -> None:
         self._fail(NodeDown(self.name, Step.CONNECTION, "the connection was closed"))
@@ -106,7 +132,7 @@ class NodeSession:
         await self._closing
 
     @contextlib.contextmanager
-    def _request(self, op: str, arguments: dict[str, Any], blob: bytes) -> Iterator[asyncio.Queue[_Frame | None]]:
+    def _request(self, op: str, arguments: dict[str, Any], blob: bytes) -> Iterator[tuple[int, _Frames]]:
         if self.down:
             raise self.down.with_traceback(None)
         request_id = next(self._ids)
@@ -116,23 +142,26 @@ class NodeSession:
             raise NodeError(self.name, f"cannot send {op}: {error}") from error
         frames = self._waiting[request_id] = asyncio.Queue()
         try:
-            yield frames
+            yield request_id, frames
         finally:
             if self._waiting.pop(request_id, None) and not self.down:
                 self._pipe.write(pack({"cancel": request_id}))
 
-    async def _next(self, frames: asyncio.Queue[_Frame | None], op: str, timeout_s: float) -> _Frame:
+    async def _next(self, frames: _Frames, op: str, timeout_s: float) -> _Frame:
+        if frame := await self._frame(frames, timeout_s):
+            return frame
+        raise NodeError(self.name, f"no answer to {op} within {timeout_s:g} s")
+
+    async def _frame(self, frames: _Frames, timeout_s: float) -> _Frame | None:
         # A timer, not wait_for: that makes a task for each frame, and can swallow a cancellation.
         timer = asyncio.get_running_loop().call_later(timeout_s, frames.put_nowait, None)
         try:
             frame = await frames.get()
         finally:
             timer.cancel()
-        if frame is None:
-            if self.down:
-                raise self.down.with_traceback(None)
-            raise NodeError(self.name, f"no answer to {op} within {timeout_s:g} s")
-        if "error" in frame[0]:
+        if frame is None and self.down:
+            raise self.down.with_traceback(None)
+        if frame and "error" in frame[0]:
             raise NodeError(self.name, one_line(str(frame[0]["error"])))
         return frame
 
@@ -184,6 +213,14 @@ class NodeSession:
             self._pipe.write(pack({"resource": True}, resource(str(message["need"]))))
         elif not isinstance(request_id := message.get("id"), int):
             raise WireError("a frame has no request id")
+        elif "event" in message and (listener := self._listeners.get(request_id)):
+            listener.heard_at = self._heard_at
+            try:
+                listener.on_event(message["event"], frame[1])
+            except Exception as error:  # It belongs to the listener, and must not end the other requests.
+                if not listener.error and request_id in self._waiting:
+                    self._waiting[request_id].put_nowait(None)
+                listener.error = error
         elif frames := self._waiting.get(request_id):
             if frames.qsize() >= MAX_QUEUED_EVENTS:
                 frames.get_nowait()

@@ -6,16 +6,17 @@ import time
 
 import pytest
 
-from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample, NodeFacts, Sample
+from clusterconsole.backends.facts import Gpu, IbPort, NodeFacts
 from clusterconsole.backends.health.result import NodeHealth, NodeStatus
-from clusterconsole.backends.state import NodeState, next_reading
+from clusterconsole.backends.state import NodeState
+from clusterconsole.backends.telemetry import next_reading
 from clusterconsole.console.screens import filtering
 from clusterconsole.widgets import fleet_tables
 from clusterconsole.widgets.ink import spans
 from clusterconsole.widgets.map_cards import fitting_cards
 from clusterconsole.widgets.map_cells import Cells
 from tests.support.console import open_console
-from tests.support.fleets import changed, fleet_of, healthy, node, problem, publish, reading, showing
+from tests.support.fleets import changed, fleet_of, healthy, node, problem, publish, reading, sample, showing
 
 PORT_DOWN = problem("hw_ib", "mlx5_4 is down")
 
@@ -151,7 +152,7 @@ async def test_text_from_a_node_is_only_text():
 
 async def test_nodes_that_tell_little_or_nothing_draw_on_every_screen():
     blank = NodeFacts(0.0, gpus=(Gpu(0, "amd"), Gpu(1, "amd", error="gone")), ib=(IbPort("efa0", 2),))
-    sample = Sample(gpus=(GpuSample(0),) * 3, ib=(IbSample("other", 1),))
+    unread = sample(gpus=[[None] * 5] * 3, ports=[("other", 1, None, None, None, None)])
     nodes = [
         node("blank", facts=blank),
         node("cpu-only", facts=NodeFacts(0.0)),
@@ -159,8 +160,8 @@ async def test_nodes_that_tell_little_or_nothing_draw_on_every_screen():
         NodeState("never-reached", error="no route"),
         NodeState("unread", NodeHealth("unread", NodeStatus.UNKNOWN, facts=NodeFacts(0.0, gpu_error="no driver"))),
     ]
-    readings = {name: next_reading(None, sample, blank, time.time(), 3600) for name in ("blank", "unread")}
-    fleet = fleet_of(nodes, {**readings, "cpu-only": next_reading(None, Sample(), None, time.time(), 3600)})
+    readings = {name: next_reading(None, unread, blank, time.time(), 3600) for name in ("blank", "unread")}
+    fleet = fleet_of(nodes, {**readings, "cpu-only": next_reading(None, sample(), None, time.time(), 3600)})
     async with open_console(showing(fleet)) as console:
         await console.sees("1 unknown", "1 connecting", "1 down", "1 node is free")
         await console.type("mmmmmmoooooooba\r")

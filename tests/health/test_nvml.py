@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from clusterconsole.backends.facts import decode_sample
 from clusterconsole.backends.health.result import NodeStatus
+from clusterconsole.backends.telemetry import decode_sample
 from tests.support.hardware import Machine, cluster_of, problems, result, survey, unknowns
 from tests.support.tools import need_program, need_python36
 from tests.support.waiting import eventually, is_alive
@@ -170,7 +170,7 @@ async def test_a_hung_child_ends_even_if_its_agent_is_killed(node):
     async with cluster_of([node]) as cluster:
         session = await cluster.pool.session("n1")
         async with contextlib.aclosing(session.stream("probes.telemetry.samples", interval_s=1)) as samples:
-            assert decode_sample((await anext(samples))[0]).memory_total_bytes == 64 << 30
+            assert decode_sample(*await anext(samples)).memory_total_bytes == 64 << 30
             await eventually(node.events)
             os.kill(session.hello.pid, signal.SIGKILL)
             await eventually(lambda: not is_alive(node.events()[0][1]))
@@ -195,7 +195,7 @@ async def test_nvml_stays_open_only_while_gpus_are_at_work_and_not_released(node
         async with contextlib.aclosing(session.stream("probes.telemetry.samples", interval_s=0.02)) as samples:
 
             async def is_busy():
-                return [gpu.utilization_pct for gpu in decode_sample((await anext(samples))[0]).gpus] == [0, 90]
+                return [gpu.utilization_pct for gpu in decode_sample(*await anext(samples)).gpus] == [0, 90]
 
             await eventually(is_busy)
             await eventually(node.is_open)

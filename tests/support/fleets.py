@@ -4,13 +4,15 @@ import dataclasses
 import time
 from collections import Counter
 
+from clusterconsole.backends.agent.sample import pack_rows
 from clusterconsole.backends.cluster.facade import Cluster
 from clusterconsole.backends.cluster.monitor import Monitor
 from clusterconsole.backends.config import Settings
-from clusterconsole.backends.facts import Gpu, GpuSample, IbPort, IbSample, NodeFacts, Sample
+from clusterconsole.backends.facts import Gpu, IbPort, NodeFacts
 from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
 from clusterconsole.backends.hosts.host import Host, Selection
-from clusterconsole.backends.state import FleetState, NodeState, combined, next_reading
+from clusterconsole.backends.state import FleetState, NodeState
+from clusterconsole.backends.telemetry import combined, decode_sample, next_reading
 from clusterconsole.backends.transport.target import TransportOptions
 
 GIB = 2**30
@@ -38,10 +40,15 @@ def node(name, *problems, facts=FACTS, **state):
     return NodeState(name, health, **state)
 
 
+def sample(host=(None, None, None), gpus=(), ports=()):
+    """From rows as an agent sends them. A port's row starts with its device."""
+    return decode_sample([port[0] for port in ports], pack_rows([host, *gpus, *(port[1:] for port in ports)]))
+
+
 def reading(util=0, temp=35, *, age_s=0.0, last=None):
-    gpus = tuple(GpuSample(n, util, util * GIB * 3 // 4, temp, 70 + 6 * util) for n in range(8))
-    ports = tuple(IbSample(f"mlx5_{n}", 1, True, util * 3e8, util * 3e8, 0) for n in range(8))
-    return next_reading(last, Sample(5, GIB, 8 * GIB, gpus, ports), FACTS, time.time() - age_s, 0 if age_s else 3600)
+    gpus = [(util, util * GIB * 3 // 4, temp, 70 + 6 * util, 0)] * 8
+    ports = [(f"mlx5_{n}", 1, 1, util * 300_000_000, util * 300_000_000, 0) for n in range(8)]
+    return next_reading(last, sample((5, GIB, 8 * GIB), gpus, ports), FACTS, time.time() - age_s, 0 if age_s else 3600)
 
 
 def fleet_of(nodes, readings=None, **more):

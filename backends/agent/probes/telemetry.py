@@ -1,9 +1,10 @@
-"""What changes by the second, in the rows that `facts.decode_sample` reads."""
+"""What changes by the second, in the rows that `sample.py` describes."""
 
 import time
 from typing import TYPE_CHECKING, Any
 
 from ..request import Request, operation
+from ..sample import pack_rows
 from ..system import System
 from . import ib
 from .errands import Errands, Overdue
@@ -28,7 +29,7 @@ def samples(request: Request, interval_s: float) -> None:
     sampler = request.shared(Sampler)
     while not request.cancelled.is_set():
         began = time.monotonic()
-        request.emit(sampler.take())
+        request.emit(*sampler.take())
         request.cancelled.wait(max(0, began + interval_s - time.monotonic()))
 
 
@@ -48,11 +49,13 @@ class Sampler:
         self._devices: "list[str] | None" = None
         self._meters: "list[_PortMeter]" = []
 
-    def take(self) -> "list[Any]":
+    def take(self) -> "tuple[list[str], bytes]":
         memory = self._system.read("/proc/meminfo")
         total, available = memory_bytes(memory, "MemTotal"), memory_bytes(memory, "MemAvailable")
         used = None if total is None or available is None else total - available
-        return [[self._cpu_pct(), used, total], self._sample_gpus(), self._sample_ports()]
+        rows = [[self._cpu_pct(), used, total], *self._sample_gpus()]
+        meters = self._port_meters()
+        return [meter.port.device for meter in meters], pack_rows(rows + [meter.row() for meter in meters])
 
     def _cpu_pct(self) -> "int | None":
         words = (self._system.read("/proc/stat") or "")[:256].partition("\n")[0].split()[1:9]
@@ -77,14 +80,14 @@ class Sampler:
         self._gpu_rows = [_NO_READING] * len(self._gpu_rows) if gpus is None else list(map(gpu_row, gpus))
         self._gpus_read_at = time.monotonic()
 
-    def _sample_ports(self) -> "list[Any]":
+    def _port_meters(self) -> "list[_PortMeter]":
         devices = self._system.listdir(ib.FOLDER)
         if devices != self._devices:
             known = {(meter.port.device, meter.port.number): meter for meter in self._meters}
             ports = ib.ports(self._system)
             self._meters = [known.get((port.device, port.number)) or _PortMeter(port) for port in ports]
             self._devices = devices
-        return [[meter.port.device, meter.row()] for meter in self._meters]
+        return self._meters
 
 
 class _PortMeter:
