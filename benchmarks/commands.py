@@ -23,6 +23,13 @@ def _clush(rig: Rig, lab: Lab, *command: object) -> Run:
     return rig.run(["clush", "-S", "-f", FANOUT, "-o", f"-F {equal_config(lab)}", "-w", ",".join(lab.hosts), *command])
 
 
+def _bare_ssh(rig: Rig, lab: Lab, *command: object) -> Run:
+    """OpenSSH's client with our cipher, writing straight to the file: what the nodes and the kernel allow at best."""
+    ssh = 'ssh -c aes128-gcm@openssh.com -F "$0" $host "$@" >>stdout'
+    script = f"hosts=$1; shift; for host in $hosts; do {ssh} & done; wait"
+    return rig.run(["sh", "-c", script, equal_config(lab), " ".join(lab.hosts), *command])
+
+
 def fanout(rig: Rig) -> Iterator[Figure]:
     """`exec hostname` with no open connections."""
     rig.need("pdsh", "clush")
@@ -52,6 +59,7 @@ def output(rig: Rig) -> Iterator[Figure]:
             "exec": lambda: with_lines(rig.run(ours("exec", lab, "--", "cat", text)), total, LINE_END),
             "launch": lambda: with_lines(rig.run(ours("launch", lab, "--", "cat", text)), total, LINE_END),
             "pdsh": lambda: with_lines(_pdsh(rig, lab, "cat", text), total, LINE_END),
+            "ssh": lambda: with_lines(_bare_ssh(rig, lab, "cat", text), total),
         }
         timings = {name: Timing.of(runs) for name, runs in in_turn(contenders, rig.size(2, 1)).items()}
         # What the nodes kept on disk must be whole, too.
@@ -62,6 +70,8 @@ def output(rig: Rig) -> Iterator[Figure]:
         yield Figure(work, "lines/s", total / us.wall_s, "pdsh", total / pdsh.wall_s, at_least=target)
         yield Figure(f"{work}: wall", "s", us.wall_s, "pdsh", pdsh.wall_s)
         yield Figure(f"{work}: client CPU", "s", us.cpu_s, "pdsh", pdsh.cpu_s)
+    bare = timings["ssh"]
+    yield Figure("bare ssh to each node, no prefixes", "lines/s", total / bare.wall_s, "pdsh", total / pdsh.wall_s)
 
 
 def checks(rig: Rig) -> Iterator[Figure]:

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 
-from benchmarks.figures import Figure, percentile
+from benchmarks.figures import Figure, percentile, require
 from benchmarks.rig import RANKS, Rig
 from benchmarks.terminal import ESCAPE, Terminal, on, simulated
 from benchmarks.usage import core_share_pct, resident_mb
@@ -27,9 +27,11 @@ def telemetry(rig: Rig) -> Iterator[Figure]:
         before = console.report()
         share = core_share_pct(lambda: [console.process.pid], rig.size(60, 5))
         work = f"telemetry, {count:,} nodes"
+        rate = _rate(before, console.report(), "samples")
+        require(rate > 0.95 * count, f"the simulated nodes gave only {rate:,.0f} samples a second")
         yield Figure(f"{work}: CPU", "% of a core", share, at_most=30)
         yield Figure(f"{work}: memory", "MB", resident_mb(console.process.pid, peak=True), at_most=250)
-        yield Figure(f"{work}: samples", "/s", _rate(before, console.report(), "samples"))
+        yield Figure(f"{work}: samples", "/s", rate)
 
 
 def keys(rig: Rig) -> Iterator[Figure]:
