@@ -175,9 +175,8 @@ class RanksPane(Pane):
                 return f"r{rank.rank} is {'suspended' if _is_suspended(rank) else 'stuck'}", "warn"
         if part.survivors:
             return f"pid {part.survivors[0]} survived", "warn"
-        idle_s = part.pulse.get("idle_s") if part.pulse else None
-        if isinstance(idle_s, float) and idle_s >= QUIET_FROM_S:
-            return f"quiet for {units.duration(idle_s)}", "dim"
+        if part.quiet_s >= QUIET_FROM_S:
+            return f"quiet for {units.duration(part.quiet_s)}", "dim"
         return "", ""
 
     def _totals_line(self) -> Line:

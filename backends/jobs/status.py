@@ -87,6 +87,11 @@ class PartStatus:
     # Why the node could not be asked. Its state is then unknown, and `ranks` is the last that we saw.
     error: str | None = None
 
+    @property
+    def quiet_s(self) -> float:
+        """For how long this node alone has made no progress."""
+        return stalled_for([dict(self.pulse)]) if self.pulse and not self.state.ended else 0.0
+
 
 @dataclass(frozen=True, slots=True)
 class JobStatus:

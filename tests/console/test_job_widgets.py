@@ -37,6 +37,15 @@ def test_the_headline_never_calls_a_stalled_job_running(job, words):
 
 
 @pytest.mark.parametrize(
+    ("state", "cpu_idle_s", "quiet_s"),
+    [(JobState.RUNNING, 30.0, 30), (JobState.RUNNING, 0.0, 0), (JobState.SUCCEEDED, 30.0, 0)],
+)
+def test_a_node_that_computes_or_has_ended_is_not_quiet(state, cpu_idle_s, quiet_s):
+    pulse = {"idle_s": 40.0, "waiting": 0, "stopped": 0, "cpu_idle_s": [cpu_idle_s], "unsure_at": []}
+    assert PartStatus("g1", state, pulse=pulse).quiet_s == quiet_s
+
+
+@pytest.mark.parametrize(
     ("advice", "shown"),
     [
         ("Read it: `clusterconsole logs ab2 --rank 3`.", "Read it: the log of rank 3 (d, then enter, on the job's"),
