@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import queue
+import signal
 import socket
 import sys
 import threading
@@ -144,6 +145,10 @@ def main() -> None:
         frames.flush()
 
     agent = Agent(write, node_environment())
+    if "SLURM_STEP_ID" in agent.environ:
+        # When an allocation ends, Slurm sends TERM to all. If we left, our step would end, and with it the ranks' grace
+        # and the way to their last lines. Unlike SIG_IGN, a handler is not inherited.
+        signal.signal(signal.SIGTERM, lambda *_: None)
     write(MARKER)
     disconnected = threading.Event()
     threading.Thread(target=_read_requests, args=(agent, disconnected), daemon=True).start()

@@ -137,7 +137,7 @@ class Jobs:
         spec = await relaunch.stored_spec(pool, status)
         spec = replace(spec, ignore=tuple(dict.fromkeys((*spec.ignore, *ignore))))
         without = (await self.judge(record, status)).blamed_nodes if exclude_blamed else ()
-        cluster = self.reach.cluster_on(selection, record) if selection else self.reach.cluster(record)
+        cluster = self.reach.cluster_on(selection or record.selection, record)
         attempt = await relaunch.next_attempt(cluster, record, status, spec, selection=selection, without=without)
         if dry_run and (left_on := fold(part.node for part in found.parts if part.survivors)):
             note = f"The last attempt has left processes on {left_on}, which a relaunch kills first."

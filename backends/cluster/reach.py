@@ -22,8 +22,9 @@ class Reach:
         return self._found[key]
 
     def cluster_on(self, selection: Selection, record: JobRecord) -> Cluster:
-        """For the job's next attempt on other nodes, which are in the present allocation if in any."""
-        transport = dataclasses.replace(record.transport, slurm_job=self._own.pool.options.slurm_job)
+        """For the job's next attempt, which belongs to the present allocation if there is one."""
+        slurm_job = self._own.pool.options.slurm_job or record.transport.slurm_job
+        transport = dataclasses.replace(record.transport, slurm_job=slurm_job)
         return self._find(dataclasses.replace(record, selection=selection, transport=transport))
 
     def _find(self, record: JobRecord) -> Cluster:

@@ -56,7 +56,19 @@ async def drain_reasons() -> Mapping[str, Drain]:
     return {row[0]: Drain(*row) for row in rows if len(row) == 5 and row[4] != "none"}
 
 
+def present_allocation() -> str | None:
+    return os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
+
+
+class _NotRunning(Failure):
+    def __init__(self, job: str | None) -> None:
+        advice = "Its nodes can now be reached only from a new allocation, or with --transport ssh."
+        super().__init__(Step.LOGIN, f"the Slurm allocation {job} is not running", advice)
+
+
 class Srun:
+    """Steps belong to `job`. Once that has ended, the allocation that we are in is the way to what it left."""
+
     def __init__(self, job: str | None) -> None:
         self._job = job
         self._allocations: Once[Mapping[str, int]] = Once()
@@ -64,7 +76,7 @@ class Srun:
 
     async def start(self, node: str, argv: Sequence[str], *, is_agent: bool, lasting: bool = False) -> ProcessPipe:
         """A `lasting` step runs on when this process ends."""
-        gpus = await self._allocations.get(self._job, self._read_allocation)
+        gpus = await self._allocations.get(None, self._find_allocation)
         if node not in gpus:
             advice = "Name the nodes as Slurm does, or leave out the hostfile."
             raise Failure(Step.NAME, f"the node is not in the Slurm allocation {self._job}", advice)
@@ -95,13 +107,22 @@ class Srun:
     async def close(self) -> None:
         await self._allocations.close()
 
+    async def _find_allocation(self) -> Mapping[str, int]:
+        try:
+            return await self._read_allocation()
+        except _NotRunning:
+            if present_allocation() in (None, self._job):
+                raise
+        self._job = present_allocation()
+        return await self._read_allocation()
+
     async def _read_allocation(self) -> Mapping[str, int]:
         """The job's nodes, and how many GPUs a step must ask for there in order to see all of the job's."""
         if not (self._job or "").isdecimal():
             raise Failure(Step.CONFIG, "srun needs a Slurm allocation", "Run this inside salloc or sbatch.")
         job = await self._scontrol("--details", "show", "job", str(self._job))
         if not re.search(r"^\s*JobState=(RUNNING|CONFIGURING)\b", job, re.MULTILINE):
-            raise self._not_running()
+            raise _NotRunning(self._job)
         # By default a step gets the job's share of the node, but not if the GPUs were asked for by the task or in all.
         in_all = re.search(r"TresPerJob=\S*gpu\S*?[:=](\d+)(?=[,\s])", job)
         most = int(in_all[1]) if in_all else sys.maxsize if re.search(r"TresPerTask=\S*gpu", job) else 0
@@ -118,12 +139,8 @@ class Srun:
         except asyncio.TimeoutError:
             raise Failure(Step.ROUTE, f"Slurm did not answer within {ASK_LIMIT_S:g} s") from None
         if code:
-            raise self._not_running() if "Invalid job id" in errors else Failure(Step.ROUTE, one_line(errors))
+            raise _NotRunning(self._job) if "Invalid job id" in errors else Failure(Step.ROUTE, one_line(errors))
         return output
-
-    def _not_running(self) -> Failure:
-        advice = "Its nodes can now be reached only from a new allocation, or with --transport ssh."
-        return Failure(Step.LOGIN, f"the Slurm allocation {self._job} is not running", advice)
 
 
 def _complaint(stderr: str) -> str:

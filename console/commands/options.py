@@ -49,6 +49,7 @@ class NodeOptions:
         )
 
     def transport_options(self) -> TransportOptions:
+        from clusterconsole.backends.transport.slurm import present_allocation
         from clusterconsole.backends.transport.sshconfig.resolver import check_options
         from clusterconsole.backends.transport.target import TransportOptions
 
@@ -61,7 +62,7 @@ class NodeOptions:
             connect_timeout_s=self.connect_timeout_s,
             pdsh_args=os.environ.get("PDSH_SSH_ARGS"),
             pdsh_args_append=os.environ.get("PDSH_SSH_ARGS_APPEND"),
-            slurm_job=os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"),
+            slurm_job=present_allocation(),
         )
         check_options(options)
         return options

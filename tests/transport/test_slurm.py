@@ -105,3 +105,40 @@ def test_the_documented_on_fail_command_drains_a_failed_node(slurm, tmp_path):
     reason = slurm.run("sinfo", "-hN", "-n", "n3", "-o", "%E").stdout
     slurm.run("scontrol", "update", "nodename=n3", "state=resume")
     assert "gpu_count" in reason, result.stdout + result.stderr
+
+
+SAVES_ON_TERM = """
+import os, signal, sys, time
+def save(*_):
+    print("saving", flush=True)
+    time.sleep(2.5)
+    print("saved", flush=True)
+    sys.exit(0)
+signal.signal(signal.SIGTERM, save)
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    print("training", flush=True)
+    time.sleep(600)
+"""
+
+
+def test_a_cancelled_job_saves_in_peace_and_a_new_allocation_reads_and_resumes_it(slurm, tmp_path):
+    (tmp_path / "train.py").write_text(SAVES_ON_TERM)
+    output = tmp_path / "out"
+    launch = f"exec clusterconsole launch --transport srun --name saver {tmp_path}/train.py"
+    options = ("--parsable", "--nodes=3", "--gpus-per-node=1", f"--output={output}")
+    job = slurm.run("sbatch", *options, "--wrap", launch, cwd=tmp_path, check=True).stdout.strip()
+    wait_until(lambda: output.exists() and output.read_text().count("training") == 3, "the ranks")
+    slurm.run("scancel", job, check=True)
+    wait_until(lambda: not slurm.run("squeue", "-h").stdout, "the job's end")
+    said = output.read_text()
+    assert (said.count(": saving"), said.count(": saved")) == (3, 3), said
+    assert "may still be running" not in said
+    assert "time limit" in said, said
+
+    with slurm.allocation("--nodes=3", "--gpus-per-node=1") as inside:
+        logs = slurm.run("clusterconsole", "logs", "saver", env=inside, check=True)
+        assert logs.stdout.count("saved") == 3
+        again = slurm.run("clusterconsole", "relaunch", "saver", env=inside, cwd=tmp_path, check=True)
+        assert "succeeded" in again.stderr
+        # The new attempt belongs to this allocation, so it is found from outside too.
+        slurm.run("clusterconsole", "logs", "saver", check=True)

@@ -35,6 +35,7 @@ class _Part:
     def __init__(self, order: "dict[str, Any]") -> None:
         self.folder = PartFolder(*order["folder"])
         self.environ: "dict[str, str]" = order["environ"]
+        self.is_slurm_step = not order["detach"]
         self.plan = self.folder.read(PLAN)
         self.control = control.listen(self.folder)
         self.link_server: "socket.socket | None" = None
@@ -50,7 +51,7 @@ class _Server:
     def __init__(self, part: _Part) -> None:
         self._part = part
         self._loop = Loop()
-        self.supervisor = Supervisor(self._loop, part.folder, part.plan)
+        self.supervisor = Supervisor(self._loop, part.folder, part.plan, part.is_slurm_step)
         self._reservation: "socket.socket | None" = None
         self._dismissed = False
         self._signals: "list[int]" = []
@@ -75,7 +76,7 @@ class _Server:
             self._loop.run_once(BUSY_TURN_S if supervisor.ending or supervisor.ranks.have_ended else IDLE_TURN_S)
             if self._signals:
                 self._dismissed = True
-                supervisor.end("signalled", f"the supervisor got {signal.Signals(self._signals.pop()).name}")
+                supervisor.signalled(self._signals.pop())
             if time.monotonic() > commit_by:
                 self._abandoned()
             while not self._answers.empty():

@@ -1,6 +1,7 @@
 """Owns one node's ranks, from before they start until nothing of them is left."""
 
 import os
+import signal
 import threading
 import time
 from typing import Any
@@ -38,7 +39,7 @@ _WHY = {
 
 
 class Supervisor:
-    def __init__(self, loop: Loop, folder: PartFolder, plan: "dict[str, Any]") -> None:
+    def __init__(self, loop: Loop, folder: PartFolder, plan: "dict[str, Any]", is_slurm_step: bool) -> None:
         self.link = Link()
         self.state = "starting"
         self.ending: "str | None" = None
@@ -48,6 +49,7 @@ class Supervisor:
         self.ranks = Ranks(loop, plan, self._log, self._rank_ended)
         self._folder = folder
         self._plan = plan
+        self._is_slurm_step = is_slurm_step
         own = processes.identify(os.getpid())
         assert own
         self._identity = {
@@ -91,7 +93,8 @@ class Supervisor:
         """The first reason stands. A part whose ranks have all succeeded has nothing left to end."""
         if self._signal_at is None and not self.ended_at:
             self.ending, self.detail = ending, detail
-            waits = ending in ("rank-failed", "peer-failed", "launcher-failed")
+            # Under Slurm, a stop may be the launcher's answer to a TERM that is still on its way to this node.
+            waits = ending in ("rank-failed", "peer-failed", "launcher-failed") or self._is_slurm_step
             self._signal_at = time.monotonic() + (SETTLE_S if waits else STOP_DELAY_S)
             if ending == "hung":
                 self._signal_at += STACKS_LIMIT_S
@@ -101,6 +104,16 @@ class Supervisor:
             self._grace_s, self._signal_at = 0, 0
             if self._teardown:
                 self._teardown.hurry()
+
+    def signalled(self, number: int) -> None:
+        """Slurm's TERM reaches the ranks too. A second one would cut into their saving, so ours waits for the grace."""
+        by_slurm = self._is_slurm_step and number == signal.SIGTERM and not self._teardown and self._grace_s > 0
+        if by_slurm and self.ending in ("rank-failed", "peer-failed", "stopped"):
+            # Those who got the signal a moment sooner have brought that about.
+            self._signal_at = None
+        self.end("signalled", f"the supervisor got {signal.Signals(number).name}")
+        if by_slurm:
+            self._signal_at = time.monotonic() + self._grace_s
 
     def take_over(self, status: "dict[str, Any]") -> None:
         """Finish for a supervisor that was killed. Its orphans are now this process's children."""
