@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.health.catalog import describe
-from clusterconsole.backends.health.checks.base import counted
 from clusterconsole.backends.health.profile import Profiles
 from clusterconsole.backends.health.result import VERDICTS, CheckResult, CheckStatus, NodeHealth
 from clusterconsole.backends.hosts.nodeset import fold

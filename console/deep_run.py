@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from textual.worker import Worker
 
-from clusterconsole.backends.health.deep.catalogue import PAIR_CHECK
+from clusterconsole.backends.counting import counted
+from clusterconsole.backends.health.deep.catalog import PAIR_CHECK
 from clusterconsole.backends.health.result import CheckResult
 from clusterconsole.widgets import glyphs, units
 from clusterconsole.widgets.ink import Line
@@ -53,7 +54,7 @@ class DeepRun:
         progress = self._progress
         share = progress.done / progress.total if progress and progress.total else 0
         return [
-            (f"Deep checks on {units.count(len(self.names), 'node')}  ", "accent bold"),
+            (f"Deep checks on {counted(len(self.names), 'node')}  ", "accent bold"),
             *glyphs.bar(share, BAR_WIDTH),
             f"  {units.duration(time.time() - self._began)}  ",
             (progress.text if progress else "starting", "dim"),

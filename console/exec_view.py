@@ -16,7 +16,6 @@ from clusterconsole.backends.jobs.lines import ChunkKind, LineAssembler, LogChun
 from clusterconsole.backends.transport.command import CommandResult
 from clusterconsole.console.interrupts import Interrupts
 from clusterconsole.console.printer import Printer
-from clusterconsole.console.streaming import broken_output
 
 _RULE = "-" * 15
 
@@ -112,7 +111,7 @@ class ExecView:
         self._printer.message(f"clusterconsole: interrupted; still pending: {pending}. Ending the command there.")
 
     def _on_broken_output(self, error: OSError) -> None:
-        self._interrupts.interrupt(broken_output(self._printer, error))
+        self._interrupts.interrupt(self._printer.report_broken(error))
 
 
 def _title(group: OutputGroup) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.facts import Gpu
 from clusterconsole.backends.health.result import NodeStatus
 from clusterconsole.backends.state import FleetState, NodeState
@@ -52,7 +53,7 @@ def _gpu_entry(node: NodeState, gpu: Gpu) -> dict[str, object]:
 
 def _row(node: NodeState) -> list[object]:
     notes = [node.trouble, f"excluded: {node.exclusion.reason}" if node.exclusion else None]
-    notes.append(units.count(len(node.unknown_checks), "unknown check") if node.unknown_checks else None)
+    notes.append(counted(len(node.unknown_checks), "unknown check") if node.unknown_checks else None)
     note = "; ".join(filter(None, notes))
     if not (facts := node.facts):
         return [node.name, _status(node), *[None] * 5, note]

@@ -3,10 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import contextlib
+import signal
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from clusterconsole.console.streaming import signals
+
+@contextlib.contextmanager
+def signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """A signal that was ignored when we started, as under nohup, stays ignored."""
+    loop = asyncio.get_running_loop()
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is not signal.SIG_IGN]
+    for number in numbers:
+        loop.add_signal_handler(number, handler, number)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            loop.remove_signal_handler(number)
 
 
 class Interrupts:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import json
 import shutil
+import signal
 import sys
 from collections.abc import Callable
 
@@ -57,6 +59,13 @@ class Printer:
 
     def json(self, data: object) -> None:
         self._write(1, json.dumps(data).encode() + b"\n")
+
+    def report_broken(self, error: OSError) -> int:
+        """Gives the exit code. A closed pipe or terminal needs no words, but a full disk does."""
+        if error.errno in (errno.EPIPE, errno.EIO):
+            return 128 + (signal.SIGPIPE if error.errno == errno.EPIPE else signal.SIGHUP)
+        self.message(f"clusterconsole: cannot write the output: {error.strerror}")
+        return 1
 
     async def finish(self) -> None:
         for timer in self._timers.values():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from clusterconsole.backends.health.deep.catalogue import PAIR_TITLE
+from clusterconsole.backends.health.deep.catalog import PAIR_TITLE
 
 _IN_A_JOB = "on the job's screen"
 _PLACES = {

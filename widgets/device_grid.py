@@ -10,10 +10,11 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.message import Message
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.launch.preview import DeviceState, NodePreview, Preview, Role
 from clusterconsole.backends.launch.spec import Mode
-from clusterconsole.widgets import glyphs, units
+from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.ink import Line, Span, joined
 from clusterconsole.widgets.panes import Pane
@@ -215,4 +216,4 @@ def _device_line(node: NodePreview, slot: int | None) -> Line:
 
 def _label(names: list[str]) -> str:
     folded = fold(names) if len(names) <= 64 else ""
-    return folded if 0 < len(folded) <= 22 or len(names) == 1 else units.count(len(names), "node")
+    return folded if 0 < len(folded) <= 22 or len(names) == 1 else counted(len(names), "node")

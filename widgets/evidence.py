@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.health.result import CheckResult
 from clusterconsole.backends.hosts.exclusions import summarised
 from clusterconsole.backends.state import CHECK_ORDER, Condition, NodeState
@@ -72,13 +73,11 @@ def verdict_lines(node: NodeState) -> list[Line]:
         return [[("Connecting.", "dim")], *lines]
     if not (trouble := node.trouble):
         unknown = len(node.unknown_checks)
-        text = (
-            f"No fault found, but {units.count(unknown, 'check')} could not be read." if unknown else "No fault found."
-        )
+        text = f"No fault found, but {counted(unknown, 'check')} could not be read." if unknown else "No fault found."
         return [finding(Condition.OK, text), *lines]
     check = node.worst_check
     others = sum(problem is not check for problem in node.problems)
-    more = (f"  and {units.count(others, 'more problem')}" if others else "", "dim")
+    more = (f"  and {counted(others, 'more problem')}" if others else "", "dim")
     advice = node.health.advice or (check.advice if check else None)
     return [[*finding(node.health_condition, trouble), more], *next_step(advice), *lines]
 

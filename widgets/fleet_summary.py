@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.state import Condition, FleetState
 from clusterconsole.widgets import units
 from clusterconsole.widgets.glyphs import WARN, glyph, sparkline
@@ -38,7 +39,7 @@ def status_line(fleet: FleetState, now: float, *, read_only: bool) -> Line:
 
 
 def counts_lines(fleet: FleetState, *, words: bool = True) -> list[Line]:
-    lines: list[Line] = [[(units.count(len(fleet.nodes), "node"), "bold")]]
+    lines: list[Line] = [[(counted(len(fleet.nodes), "node"), "bold")]]
     for condition in _SHOWN:
         if number := fleet.counts[condition]:
             mark, role = glyph(condition)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.overview.issues import Issue
 from clusterconsole.backends.state import FleetState, JobBrief, NodeState
@@ -126,9 +127,9 @@ def _note(node: NodeState, fleet: FleetState) -> list[Span | str]:
     elif trouble := node.trouble:
         parts.append([(trouble, glyphs.emphasis(node.condition))])
     elif node.exclusions:
-        parts.append([(f"{units.count(len(node.exclusions), 'GPU')} excluded", "dim")])
+        parts.append([(f"{counted(len(node.exclusions), 'GPU')} excluded", "dim")])
     elif unknown := node.unknown_checks:
-        parts.append([(units.count(len(unknown), "unknown check"), "dim")])
+        parts.append([(counted(len(unknown), "unknown check"), "dim")])
     return joined([*parts, staleness(node, fleet)])
 
 
@@ -196,7 +197,7 @@ class JobTable(Table[str]):
         """Those that have not ended come first."""
         self.jobs = {job.id: job for job in sorted(scene.fleet.jobs, key=lambda job: job.state.ended)}
         longest = max((len(job.name) for job in self.jobs.values()), default=1)
-        counts = {job.id: units.count(len(job.nodes), "node") for job in self.jobs.values()}
+        counts = {job.id: counted(len(job.nodes), "node") for job in self.jobs.values()}
         self.columns = [
             Column(width=1, gap=1),
             Column(width=min(16, longest)),

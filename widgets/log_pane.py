@@ -9,11 +9,11 @@ from textual import events
 from textual.containers import Horizontal
 from textual.widgets import Input
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.jobs.logstore import LogStore
 from clusterconsole.backends.jobs.logstore_folding import FoldedView
 from clusterconsole.backends.jobs.logstore_views import ErrorView, LogView, SourceView
 from clusterconsole.backends.records import TextEnum
-from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import Canvas
 from clusterconsole.widgets.ink import Line, Span, fit, joined, part_at, width_of
 from clusterconsole.widgets.log_lines import LogLines, LogLook
@@ -231,7 +231,7 @@ class ViewBar(Canvas):
             parts.append([(f"reading {view.seen_lines / pane.store.line_count:.0%}", "accent")])
         if lines.following:
             parts.append([("end of log", "dim")] if pane.ended else [("following", "ok")])
-            parts.append([(units.count(len(view), "line"), "dim")])
+            parts.append([(counted(len(view), "line"), "dim")])
         else:
             parts += [] if pane.ended else [[("paused", "warn")]]
             parts.append([(f"line {min(lines.cursor + 1, len(view)):,} of {len(view):,}", "dim")])

@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Iterable, Sequence
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.state import Condition, FleetState, NodeState
 from clusterconsole.backends.telemetry import NO_READING
@@ -22,7 +23,7 @@ def named(names: Sequence[str]) -> str:
         return names[0]
     folded = fold(names)
     shown = folded if len(folded) <= MAX_NAMED_CHARACTERS else folded[:MAX_NAMED_CHARACTERS] + "…"
-    return f"{units.count(len(names), 'node')}: {shown}"
+    return f"{counted(len(names), 'node')}: {shown}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Collection, Iterable, Mapping
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.health.result import CheckStatus
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.launch.describe import plan_summary, shown_environment
@@ -12,7 +13,7 @@ from clusterconsole.backends.launch.plan import LaunchPlan, NodePlan
 from clusterconsole.backends.launch.preview import Finding, Preview, Role
 from clusterconsole.backends.launch.secrets import MASK, masked_command
 from clusterconsole.backends.launch.spec import LaunchSpec
-from clusterconsole.widgets import glyphs, units
+from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.advice import in_console
 from clusterconsole.widgets.ink import Line, joined, labelled
 
@@ -29,10 +30,10 @@ def target_rows(plan: LaunchPlan) -> list[tuple[str, Line | str | None]]:
 def readiness(preview: Preview) -> Line:
     if not preview.ready or not preview.plan:
         first, *others = [finding.text for finding in preview.failures] or ["there is no plan"]
-        count = f", {units.count(len(others) + 1, 'problem')}" if others else ""
+        count = f", {counted(len(others) + 1, 'problem')}" if others else ""
         return [(f"{glyphs.FAIL[0]} Not ready{count}", "fail bold"), f": {first}"]
     mark, role = glyphs.WARN if preview.warnings else glyphs.OK
-    doubts = f" with {units.count(len(preview.warnings), 'warning')}" if preview.warnings else ""
+    doubts = f" with {counted(len(preview.warnings), 'warning')}" if preview.warnings else ""
     return [(f"{mark} Ready{doubts}", f"{role} bold"), f": {plan_summary(preview.plan)}"]
 
 

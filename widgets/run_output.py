@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from clusterconsole.backends.cluster.folding import OutputGroup, diff_lines
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.hosts.nodeset import fold
-from clusterconsole.widgets import glyphs, units
+from clusterconsole.widgets import glyphs
 from clusterconsole.widgets.ink import Line
 from clusterconsole.widgets.node_text import named
 
@@ -31,10 +32,10 @@ def output_lines(groups: Sequence[OutputGroup], *, diffs: bool) -> list[Line]:
         lines.append(_heading(group, bool(changes)))
         lines += [[("  ", "label"), (text[:MAX_LINE_CHARACTERS], role)] for text, role in body[:share]]
         if len(body) > share:
-            lines.append([(f"  and {units.count(len(body) - share, 'more line')}; ctrl+s saves them all", "dim")])
+            lines.append([(f"  and {counted(len(body) - share, 'more line')}; ctrl+s saves them all", "dim")])
         lines += [[]] * (len(body) > 1 or len(shown) < 8)
     if len(groups) > len(shown):
-        lines.append([(f"and {units.count(len(groups) - len(shown), 'other output')}; ctrl+s saves them all", "dim")])
+        lines.append([(f"and {counted(len(groups) - len(shown), 'other output')}; ctrl+s saves them all", "dim")])
     return lines
 
 

@@ -60,7 +60,3 @@ def moment(at: float) -> str:
     except (OverflowError, OSError, ValueError):
         return UNKNOWN
     return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%b %d %H:%M", then)
-
-
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterable
 
 from clusterconsole.backends.agent.jobs.progress import FLAG_AFTER_S
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.diagnosis.ddp import ddp_ranks, ddp_warnings
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict, name_ranks
@@ -35,7 +36,7 @@ def job_headline(job: JobStatus, now: float, note: Line, *, brief: bool) -> Line
     lasted = units.duration((job.ended_at or now) - job.started_at)
     facts = [
         f"attempt {job.attempt + 1}" if job.attempt else "",
-        units.count(sum(len(part.ranks) for part in job.parts), "rank"),
+        counted(sum(len(part.ranks) for part in job.parts), "rank"),
         _folded(job.nodes),
         "" if brief else job.command,
     ]

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from clusterconsole.backends.cluster.claim import Claim
 from clusterconsole.backends.cluster.pairs import Entrant, Method, divisions, enter, line_gbps, measure_pair
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.facts import NodeFacts
-from clusterconsole.backends.health.checks.base import counted
-from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK
+from clusterconsole.backends.health.deep.catalog import DEEP_CHECKS, PAIR_CHECK
 from clusterconsole.backends.health.deep.commands import PYTHONS
 from clusterconsole.backends.health.deep.judge import Lane, Measurement, best_of, judge
 from clusterconsole.backends.health.deep.pairing import Tournament

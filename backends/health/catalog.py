@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from clusterconsole.backends.health.checks import gpu, hardware, host, ib, kernel, links, versions
 from clusterconsole.backends.health.checks.base import Finding, Subject
-from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK, PAIR_TITLE
+from clusterconsole.backends.health.deep.catalog import DEEP_CHECKS, PAIR_CHECK, PAIR_TITLE
 
 
 class Check(NamedTuple):

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.directory import Directory, PartEntry, Sightings
@@ -131,8 +132,7 @@ class Catalog:
         if attempt in (None, latest.attempt):
             return latest
         if attempt is None or not 0 <= attempt < latest.attempt:
-            count = latest.attempt + 1
-            raise InputError(f"job {job_id} has had {count} attempt{'s' * (count > 1)}", "They count from 1.")
+            raise InputError(f"job {job_id} has had {counted(latest.attempt + 1, 'attempt')}", "They count from 1.")
         pool = self._reach(latest)
         seen = await self._directory(pool).look([host.name for host in latest.selection.hosts])
         if record := await self._fetch(pool, job_id, attempt, list(seen.parts.get((job_id, attempt), ()))):

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from clusterconsole.backends.agent.environ import expand_home
 from clusterconsole.backends.facts import NodeFacts
 from clusterconsole.backends.health.result import CheckStatus, NodeHealth
 from clusterconsole.backends.hosts.exclusions import by_node, respelt
@@ -118,8 +119,9 @@ async def visit(session: NodeSession, host: Host, brief: Brief, by_ssh: bool) ->
     inspection = decode(Inspection, answer)
     own, activation = inspection.environ, inspection.activation
     activated = activation.python if activation and spec.python_is_default else None
-    python, cwd = _at_home(settings.python or activated or spec.python, inspection), _at_home(spec.cwd, inspection)
-    log_dir = spec.log_dir and _at_home(spec.log_dir, inspection)
+    python = expand_home(settings.python or activated or spec.python, inspection.environ)
+    cwd = expand_home(spec.cwd, inspection.environ)
+    log_dir = spec.log_dir and expand_home(spec.log_dir, inspection.environ)
 
     in_job = is_scheduled(own) or "SLURM_JOB_ID" in own
     granted = {name: own[name] for name in MASK_NAMES & own.keys()} if in_job else {}
@@ -208,10 +210,6 @@ def _put_on_path(environment: Environment, folder: str, in_front: bool) -> None:
     entries = (environment.get("PATH") or "").split(":")
     if folder and folder not in (entries[:1] if in_front else entries):
         environment.apply(EnvEdit("PATH", EnvAction.PREPEND, folder, LAUNCHER))
-
-
-def _at_home(path: str, inspection: Inspection) -> str:
-    return inspection.environ.get("HOME", "~") + path[1:] if path == "~" or path.startswith("~/") else path
 
 
 def _short(hostname: str) -> str:

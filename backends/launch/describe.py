@@ -6,13 +6,14 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.launch.plan import LaunchPlan, NodePlan
 from clusterconsole.backends.launch.preview import Preview
 from clusterconsole.backends.launch.secrets import MASK, masked_argv, masked_command
 
 
 def plan_summary(plan: LaunchPlan) -> str:
-    return f"{_counted(plan.world_size, 'rank')} on {_counted(len(plan.nodes), 'node')}"
+    return f"{counted(plan.world_size, 'rank')} on {counted(len(plan.nodes), 'node')}"
 
 
 def process_lines(node: NodePlan) -> list[str]:
@@ -82,7 +83,3 @@ def number_ranges(numbers: Sequence[int]) -> str:
         else:
             runs.append([number, number])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -20,7 +20,7 @@ class Row:
     statuses: Mapping[str, CheckStatus]
 
 
-class Folder:
+class RowFolding:
     """Remembers each node's outcome, since few of a large fleet's change from one second to the next."""
 
     def __init__(self) -> None:

@@ -69,7 +69,7 @@ def check_command(nodes: NodeOptions, list_checks: bool, **values: Any) -> int:
 
 
 async def _check(nodes: NodeOptions, flags: _Flags) -> int:
-    from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK
+    from clusterconsole.backends.health.deep.catalog import DEEP_CHECKS, PAIR_CHECK
     from clusterconsole.backends.hosts.exclusions import is_whole_node
     from clusterconsole.console.check_report import check_json, print_results
     from clusterconsole.console.commands.check_actions import act_on_results

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.console.commands.options import NodeOptions, json_option, node_options
 from clusterconsole.console.output import note, show_json
 from clusterconsole.console.progress import draw_bar, erase_bar
@@ -89,7 +90,7 @@ def _report(archive: Archive, names: Sequence[str], results: Mapping[str, NodeEr
         nodes = [{"name": name, "copied": name not in errors, "error": errors.get(name)} for name in names]
         show_json({"files": archive.files, "nodes": nodes})
     if done := [name for name in names if name not in errors]:
-        note(f"Copied {archive.files:,} file{'s' * (archive.files != 1)} to {fold(done)}.")
+        note(f"Copied {counted(archive.files, 'file')} to {fold(done)}.")
     alike: dict[str, list[str]] = defaultdict(list)
     for name, reason in errors.items():
         alike[reason].append(name)

@@ -104,24 +104,14 @@ def deepspeed_command(nodes: NodeOptions, **values: Any) -> int:
     The nodes are those of -H or /job/hostfile, or else this machine. --num_accelerators is --num-gpus, and
     --enable_each_rank_log is --log-dir.
     """
-    from clusterconsole.backends.hosts.sources import select_hosts
-
     values["quiet"] = values["quiet"] or values["log_level"] not in ("debug", "info")
     if values["save_pid"] and values["detach"]:
         raise InputError("--save_pid cannot go with --detach, which leaves no process here", "Use the job's id.")
     nodes = _with_launcher(nodes, values["launcher"], values["launcher_args"])
     nodes, spec = read_flags(nodes, {**values, "deepspeed": True, "local_rank_argument": not values["no_local_rank"]})
-    selection = select_hosts(
-        hostfile=nodes.hostfile,
-        nodesets=nodes.nodeset,
-        include=nodes.include,
-        exclude=nodes.exclude,
-        num_nodes=nodes.num_nodes,
-        num_gpus=nodes.num_gpus,
-        deepspeed=True,
-    )
+    selection = nodes.selection(deepspeed=True)
     notes = {
-        f"Nodes: {selection.source}": not (nodes.hostfile or nodes.nodeset),
+        f"Nodes: {selection.source}": not nodes.names_nodes,
         "--no_ssh_check skips nothing: no rank starts unless every node is reached.": values["no_ssh_check"],
         "--log_level debug says no more than info. --dry-run prints the whole plan.": values["log_level"] == "debug",
     }

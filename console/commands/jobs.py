@@ -23,15 +23,11 @@ if TYPE_CHECKING:
     from clusterconsole.backends.launch.preview import Preview
 
 
-def names_nodes(nodes: NodeOptions) -> bool:
-    return bool(nodes.hostfile or nodes.nodeset)
-
-
 @contextlib.asynccontextmanager
 async def open_job(nodes: NodeOptions, text: str | None) -> AsyncIterator[tuple[Cluster, str]]:
     """Unless nodes are named, a job that this machine started is found wherever it runs."""
     async with nodes.cluster(nodes.selection()) as cluster:
-        yield cluster, await cluster.jobs.find(text, everywhere=not names_nodes(nodes))
+        yield cluster, await cluster.jobs.find(text, everywhere=not nodes.names_nodes)
 
 
 @click.command("jobs")
@@ -45,7 +41,7 @@ def jobs_command(nodes: NodeOptions, as_json: bool) -> int:
 
     async def listing() -> tuple[list[JobSummary], dict[str, str]]:
         async with nodes.cluster(selection) as cluster:
-            found = await cluster.jobs.summaries(everywhere=not names_nodes(nodes))
+            found = await cluster.jobs.summaries(everywhere=not nodes.names_nodes)
             return list(found), dict(cluster.jobs.catalog.unheard)
 
     jobs, unheard = asyncio.run(listing())
@@ -66,7 +62,7 @@ def _warn_of_unheard(unheard: Mapping[str, str], nodes: NodeOptions, selection: 
 
     if unheard:
         note(f"Not reached, so their jobs may be missing:\n{describe_errors(unheard)}", "warn")
-        if not names_nodes(nodes):
+        if not nodes.names_nodes:
             note(f"The nodes of {selection.source} are asked too. Give any ssh flags that they need, such as -F.")
 
 
@@ -91,7 +87,8 @@ def attach_command(job: str | None, nodes: NodeOptions, as_json: bool) -> int:
     JOB is an id, a prefix of one, or a name; the default is the latest. A long log is joined near its end.
     """
     from clusterconsole.backends.cluster.attach import attach
-    from clusterconsole.console.streaming import JobView, Watching
+    from clusterconsole.console.job_view import JobView
+    from clusterconsole.console.watching import Watching
 
     async def watch(watching: Watching) -> int:
         async with open_job(nodes, job) as (cluster, job_id):
@@ -134,7 +131,7 @@ async def _only_running_namesake(cluster: Cluster, nodes: NodeOptions, text: str
     """A name means its newest job elsewhere, but stopping the wrong one of two cannot be undone."""
     if job_id == text:
         return job_id
-    jobs = await cluster.jobs.summaries(everywhere=not names_nodes(nodes))
+    jobs = await cluster.jobs.summaries(everywhere=not nodes.names_nodes)
     running = [job.id for job in jobs if job.name == text and not job.state.ended]
     if len(running) > 1:
         raise InputError(f"{len(running)} jobs named {text!r} have not ended: {', '.join(running)}", "Give the id.")
@@ -168,7 +165,7 @@ def relaunch_command(
     from clusterconsole.console.commands.running import Run
 
     async def preview(cluster: Cluster, job_id: str) -> Preview:
-        selection = cluster.selection if names_nodes(nodes) else None
+        selection = cluster.selection if nodes.names_nodes else None
         if not selection and (nodes.include or nodes.exclude or nodes.num_nodes or nodes.num_gpus):
             raise InputError("filters and counts need a list of nodes to apply to", "Give the hostfile with -H.")
         if selection and selection.num_gpus is None:
@@ -211,7 +208,7 @@ def prune_command(
 
     async def prune_all() -> tuple[list[Pruned], dict[str, str]]:
         async with nodes.cluster(selection) as cluster:
-            everywhere = not names_nodes(nodes)
+            everywhere = not nodes.names_nodes
             ids = [await cluster.jobs.find(text, everywhere=everywhere) for text in jobs] or [
                 job.id
                 for job in await cluster.jobs.summaries(everywhere=everywhere)

@@ -13,7 +13,7 @@ from clusterconsole.console.commands.jobs import open_job
 from clusterconsole.console.commands.options import NodeOptions, json_option, node_options
 
 if TYPE_CHECKING:
-    from clusterconsole.console.streaming import Watching
+    from clusterconsole.console.watching import Watching
 
 
 @click.command("logs")
@@ -37,7 +37,7 @@ def logs_command(
 
     JOB is an id, a prefix of one, or a name; the default is the latest. --json prints one object for each line.
     """
-    from clusterconsole.console.streaming import Watching
+    from clusterconsole.console.watching import Watching
 
     if pattern is None:
         return Watching.main(lambda watching: _job(watching, nodes, job, follow, rank, attempt), as_json=as_json)

@@ -30,7 +30,7 @@ def nodes_command(nodes: NodeOptions, as_json: bool) -> int:
     from clusterconsole.backends.hosts.hostfile import format_hostfile
 
     selection = nodes.selection()
-    if not (nodes.hostfile or nodes.nodeset):
+    if not nodes.names_nodes:
         note(f"Nodes: {selection.source}")
     hosts = without_excluded(selection.hosts, _exclusions(nodes, selection))
     if not hosts:

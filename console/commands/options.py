@@ -36,7 +36,11 @@ class NodeOptions:
     transport: str = "auto"
     connect_timeout_s: float | None = None
 
-    def selection(self) -> Selection:
+    @property
+    def names_nodes(self) -> bool:
+        return bool(self.hostfile or self.nodeset)
+
+    def selection(self, *, deepspeed: bool = False) -> Selection:
         from clusterconsole.backends.hosts.sources import select_hosts
 
         return select_hosts(
@@ -46,6 +50,7 @@ class NodeOptions:
             exclude=self.exclude,
             num_nodes=self.num_nodes,
             num_gpus=self.num_gpus,
+            deepspeed=deepspeed,
         )
 
     def transport_options(self) -> TransportOptions:

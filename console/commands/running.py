@@ -12,6 +12,7 @@ from typing import Any
 from clusterconsole.backends.cluster.controller import Controller
 from clusterconsole.backends.cluster.facade import Cluster
 from clusterconsole.backends.cluster.launcher import StartCancelled
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.hosts.host import Selection
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.record import JobRecord
@@ -19,10 +20,11 @@ from clusterconsole.backends.jobs.stop import unconfirmed
 from clusterconsole.backends.launch.preview import Preview
 from clusterconsole.backends.launch.spec import LaunchSpec
 from clusterconsole.console.commands.options import NodeOptions
+from clusterconsole.console.interrupts import signals
+from clusterconsole.console.job_view import JobView
 from clusterconsole.console.output import show
 from clusterconsole.console.preview import report_preflight
 from clusterconsole.console.printer import Printer
-from clusterconsole.console.streaming import JobView, broken_output, signals
 
 # After a stop that some node did not confirm, the others' last lines get this long to arrive.
 LAST_LINES_S = 3.0
@@ -61,7 +63,7 @@ class Run:
         self._as_json = as_json
         self._stopping_signals = (signal.SIGINT, signal.SIGTERM) if on_term == "stop" else (signal.SIGINT,)
         self._quiet = quiet
-        self._printer = Printer(lambda error: self._leave(broken_output(self._printer, error)), as_json=as_json)
+        self._printer = Printer(lambda error: self._leave(self._printer.report_broken(error)), as_json=as_json)
         # Set by a signal or a broken stdout. It replaces the job's own.
         self._exit_code: int | None = None
         self._stop_count = 0
@@ -125,7 +127,7 @@ class Run:
             self._is_starting = self._is_committing = False
         self._controller = Controller(self._cluster, record, preview.spec, preview.spec.max_restarts, lock)
         if not self._quiet:
-            ranks = f"{record.world_size} rank{'s' * (record.world_size != 1)}"
+            ranks = counted(record.world_size, "rank")
             self._printer.message(f"Job {record.id} ({record.name}) started: {ranks} on {fold(record.nodes)}.")
         return record
 

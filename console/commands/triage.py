@@ -209,13 +209,13 @@ def _parse(targets: Sequence[str]) -> _Targets:
     return [target for text in targets for target in parse_targets(text)]
 
 
-def _names_nodes(nodes: NodeOptions) -> bool:
+def _chooses_nodes(nodes: NodeOptions) -> bool:
     return nodes.hostfile is not None or bool(nodes.nodeset or nodes.include or nodes.exclude)
 
 
 def _chooser(nodes: NodeOptions) -> Callable[[str], bool]:
     """Whether the flags choose the node of a stored name. With no flags, they choose all."""
-    index = HostIndex(nodes.selection().hosts, nodes.ssh_port) if _names_nodes(nodes) else None
+    index = HostIndex(nodes.selection().hosts, nodes.ssh_port) if _chooses_nodes(nodes) else None
     return lambda name: index is None or bool(index.find(name))
 
 
@@ -239,7 +239,7 @@ def _with_targets(nodes: NodeOptions, targets: _Targets) -> tuple[Selection, _Ta
         found = []
         for name in names:
             hosts = index.find(name)
-            if not hosts and _names_nodes(nodes):
+            if not hosts and _chooses_nodes(nodes):
                 raise unknown_node(name, [host.name for host in selection.hosts])
             if not hosts:
                 _, host, port = parse_address(name)

@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Button
 
-from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS, PAIR_CHECK, PAIR_TITLE
+from clusterconsole.backends.health.deep.catalog import DEEP_CHECKS, PAIR_CHECK, PAIR_TITLE
 from clusterconsole.backends.state import NodeState
 from clusterconsole.console.dialogs.base import Dialog, buttons
 from clusterconsole.widgets.canvas import TextView

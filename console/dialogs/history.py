@@ -9,6 +9,7 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.hosts.names import spellings
 from clusterconsole.backends.store import Tally
 from clusterconsole.console.dialogs.base import Dialog
@@ -69,7 +70,7 @@ class History(Dialog[str]):
         app.attempt("read the history", read, owner=self, group="history")
 
     def _show(self, tallies: dict[str, Tally], days: int) -> None:
-        about: Line = [(f"What your own checks, launches and exclusions saw in {units.count(days, 'day')}.", "dim")]
+        about: Line = [(f"What your own checks, launches and exclusions saw in {counted(days, 'day')}.", "dim")]
         repeats = [name for name, tally in tallies.items() if tally.is_repeat_offender]
         self._about.show([about, *([[(f"Failed repeatedly: {named(repeats)}", "warn")]] if repeats else [])])
         counts = (Column(title, len(title), right=True, gap=1) for title in ("FAILURES", "EXCLUSIONS", "OUTAGES"))

@@ -12,13 +12,13 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from clusterconsole.backends.cluster.folding import OutputGroup, fold_results
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.errors import InputError
 from clusterconsole.backends.hosts.exclusions import parse_duration
 from clusterconsole.backends.plaintext import plain
 from clusterconsole.backends.state import NodeState
 from clusterconsole.console.dialogs.base import Dialog, field
 from clusterconsole.console.dialogs.save import save_text
-from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.node_text import named, work_warnings
 from clusterconsole.widgets.run_output import output_lines, output_text
@@ -152,7 +152,7 @@ class RunCommand(Dialog[None]):
 
     def _count(self, state: tuple[str, str], results: Sequence[CommandResult]) -> None:
         failed, cut = sum(result.exit_code != 0 for result in results), sum(result.truncated for result in results)
-        line = [state, (f" · {len(results):,} of {units.count(len(self._names), 'node')} finished", "dim")]
+        line = [state, (f" · {len(results):,} of {counted(len(self._names), 'node')} finished", "dim")]
         line += [(f" · {len(self._groups):,} different results", "warn")] * (len(self._groups) > 1 and bool(results))
         line += [(f" · {failed:,} failed", "fail")] * bool(failed)
         line += [(f" · output cut short on {cut:,}", "warn")] * bool(cut)

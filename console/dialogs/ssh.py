@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.transport.asker import UnknownKey
 from clusterconsole.console.dialogs.base import AskText, Confirm, Dialog
-from clusterconsole.widgets import units
 from clusterconsole.widgets.ink import Line
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class DialogAsker:
         lines: list[Line] = [["Check that these fingerprints are right. Trusting adds them to known_hosts."], []]
         for key in keys:
             lines += [[(key.host, "bold"), (f"  {key.algorithm}", "dim")], [f"  {key.fingerprint}"]]
-        heading = f"Trust {units.count(len(keys), 'new host key')}?"
+        heading = f"Trust {counted(len(keys), 'new host key')}?"
         return bool(await self._ask(lambda: Confirm(heading, lines, "Trust", danger=False)))
 
     def warn(self, text: str) -> None:

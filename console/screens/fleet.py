@@ -9,11 +9,11 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.overview.issues import Issue, find_issues
 from clusterconsole.backends.overview.query import ORDERS
 from clusterconsole.backends.state import Condition, NodeState
 from clusterconsole.console.screens.filtering import FilteringScreen
-from clusterconsole.widgets import units
 from clusterconsole.widgets.canvas import TextView
 from clusterconsole.widgets.evidence import next_step
 from clusterconsole.widgets.fleet_summary import summary_line, trouble_lines
@@ -219,7 +219,7 @@ class FleetScreen(FilteringScreen):
     def _annotate(self) -> None:
         free, listing = self._found[2], self.listing
         self._panes["issues"].annotate([], self.issues.badge)
-        idle: Line = [(f"{units.count(free, 'node is', 'nodes are')} free", "dim")]
+        idle: Line = [(f"{counted(free, 'node is', 'nodes are')} free", "dim")]
         self._panes["jobs"].annotate(idle if self.fleet.nodes else [], self.jobs.badge)
         shown = f"{len(listing.names):,} of {len(self.fleet.nodes):,}" if listing.matching is not None else ""
         order = f"by {listing.order}" + ", reversed" * listing.reverse

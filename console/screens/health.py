@@ -13,7 +13,7 @@ from textual.binding import Binding, BindingType
 
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.health.result import CheckResult
-from clusterconsole.backends.overview.matrix import Folder, Row
+from clusterconsole.backends.overview.matrix import Row, RowFolding
 from clusterconsole.backends.state import NodeState
 from clusterconsole.console.dialogs.base import AskText
 from clusterconsole.console.dialogs.save import ask_path
@@ -61,7 +61,7 @@ class HealthScreen(FilteringScreen):
         self._matrix_pane = Pane("Results", self.matrix, id="results")
         self._evidence_pane = Pane("Evidence", self.evidence)
         self._checks_pane = Pane("All checks", self.checks)
-        self._folder = Folder()
+        self._folding = RowFolding()
         self._rows: tuple[Mapping[str, NodeState], frozenset[str] | None, list[Row]] | None = None
         self._folded = True
         self._profile: str | None = None
@@ -93,7 +93,7 @@ class HealthScreen(FilteringScreen):
         matching = self.listing.matches(fleet)
         if not self._rows or self._rows[0] is not fleet.nodes or self._rows[1] != matching:
             nodes = (node for node in fleet.nodes.values() if matching is None or node.name in matching)
-            self._rows = fleet.nodes, matching, self._folder.rows(nodes, folded=self._folded)
+            self._rows = fleet.nodes, matching, self._folding.rows(nodes, folded=self._folded)
         self.matrix.show_rows(self._rows[2], fleet, width, compact=self.is_compact)
         if not self.touched and self.matrix.keys:
             self.matrix.go_to(self.matrix.keys[0])

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from clusterconsole.backends.cluster.facade import Cluster
 from clusterconsole.backends.cluster.prune import Pruned, prune
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.hosts.exclusions import parse_duration
 from clusterconsole.backends.hosts.nodeset import fold
@@ -16,7 +17,6 @@ from clusterconsole.backends.launch.preview import Finding, Preview
 from clusterconsole.backends.state import JobBrief
 from clusterconsole.console.dialogs.setting import AskValid
 from clusterconsole.console.screens.base import ConsoleScreen
-from clusterconsole.widgets import units
 from clusterconsole.widgets.ink import Line, labelled
 from clusterconsole.widgets.preflight import doubt_lines, target_rows
 from clusterconsole.widgets.verdict import is_stopping
@@ -51,13 +51,13 @@ async def stop_job(screen: ConsoleScreen, job_id: str) -> None:
         app.notify(f"{job.name} has ended already.")
         return
     force = is_stopping(job)
-    ranks = units.count(sum(len(part.ranks) for part in job.parts), "rank")
+    ranks = counted(sum(len(part.ranks) for part in job.parts), "rank")
     how = "SIGKILL now. They were asked to end before." if force else "SIGTERM, and SIGKILL after the grace period."
     lines = labelled(
         [("Job", f"{job.name} ({job.id})"), ("Nodes", fold(job.nodes)), ("Ranks", f"{ranks} will get {how}")]
     )
     verb = "Kill" if force else "Stop"
-    if not await screen.confirm(f"{verb} {job.name} on {units.count(len(job.nodes), 'node')}?", lines, verb):
+    if not await screen.confirm(f"{verb} {job.name} on {counted(len(job.nodes), 'node')}?", lines, verb):
         return
 
     async def stop() -> None:
@@ -88,7 +88,7 @@ async def delete_jobs(screen: ConsoleScreen, jobs: Sequence[JobBrief]) -> None:
         [],
         *labelled((job.id, f"{job.name}, {job.state}, on {fold(job.nodes)}") for job in jobs),
     ]
-    if not await screen.confirm(f"Delete {units.count(len(jobs), 'job')}?", lines, "Delete"):
+    if not await screen.confirm(f"Delete {counted(len(jobs), 'job')}?", lines, "Delete"):
         return
 
     async def delete(cluster: Cluster) -> list[Pruned]:
@@ -100,7 +100,7 @@ async def delete_jobs(screen: ConsoleScreen, jobs: Sequence[JobBrief]) -> None:
     screen.console_app.redraw()
     if deleted := sum(not result.problem for result in results):
         freed_mb = sum(result.freed_bytes for result in results) / 1e6
-        screen.notify(f"Deleted {units.count(deleted, 'job')}, and freed {freed_mb:,.1f} MB.")
+        screen.notify(f"Deleted {counted(deleted, 'job')}, and freed {freed_mb:,.1f} MB.")
     if problems := [f"{result.id}: {result.problem}" for result in results if result.problem]:
         raise ClusterConsoleError("\n".join(problems))
 

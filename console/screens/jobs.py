@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.status import JobState
@@ -109,9 +110,7 @@ class JobsScreen(ConsoleScreen):
         counts = Counter(map(_standing, jobs))
         tally = joined(([mark, f" {count} {word}"] for (mark, word), count in counts.items()), "   ")
         note = [("   /" + self._filter, "warn")] if self._filter else []
-        self._headline.show(
-            [[(units.count(len(jobs), "job"), "bold"), "   ", *tally, *note, *under_way(self, RELAUNCH)]]
-        )
+        self._headline.show([[(counted(len(jobs), "job"), "bold"), "   ", *tally, *note, *under_way(self, RELAUNCH)]])
         name_width = min(28, max([4, *(len(job.name) for job in self._jobs.values())]))
         cause_width = min(24, max([5, *(len(job.cause or "") for job in self._jobs.values())]))
         self._table.columns = [

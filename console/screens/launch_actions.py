@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.launch import jobfile, restated
 from clusterconsole.backends.launch.commandline import command_line
@@ -24,7 +25,6 @@ from clusterconsole.console.launch_form import Draft
 from clusterconsole.console.screens.job_actions import agreed_preview, refusal
 from clusterconsole.console.screens.jobs import open_job
 from clusterconsole.console.screens.terminal import run_on_terminal
-from clusterconsole.widgets import units
 from clusterconsole.widgets.ink import labelled
 from clusterconsole.widgets.preflight import doubt_lines, target_rows
 
@@ -61,7 +61,7 @@ async def _confirmed(screen: LaunchScreen, preview: Preview) -> bool:
     lines = [*labelled(target_rows(preview.plan)), *doubt_lines(preview)]
     name = preview.spec.name or Path(preview.spec.command[0]).name
     if preview.failures:
-        heading = f"Launch {name} despite {units.count(len(preview.failures), 'failure')} in preflight?"
+        heading = f"Launch {name} despite {counted(len(preview.failures), 'failure')} in preflight?"
         return await screen.confirm(heading, lines, "Launch anyway")
     return await screen.confirm(f"Launch {name}?", lines, "Launch", danger=False)
 
@@ -95,7 +95,7 @@ async def add_env_file(screen: LaunchScreen) -> None:
         edits = await asyncio.to_thread(read_env_file, os.path.expanduser(path), path)
         assert screen.draft
         screen.edit(screen.draft.with_env_file(path, edits))
-        screen.notify(f"Read {units.count(len(edits), 'variable')} from {path}")
+        screen.notify(f"Read {counted(len(edits), 'variable')} from {path}")
 
 
 async def copy_command_line(screen: LaunchScreen) -> None:

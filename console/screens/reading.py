@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, ClassVar
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.errors import ClusterConsoleError
 from clusterconsole.backends.jobs.lines import LogChunk
 from clusterconsole.backends.jobs.logstore import LogStore
@@ -25,7 +26,6 @@ from clusterconsole.backends.plaintext import plain
 from clusterconsole.console.dialogs.base import AskText
 from clusterconsole.console.dialogs.save import ask_path
 from clusterconsole.console.screens.base import ConsoleScreen
-from clusterconsole.widgets import units
 from clusterconsole.widgets.log_pane import LogPane, Showing
 from clusterconsole.widgets.plot import TrainingPane
 
@@ -203,7 +203,7 @@ class ReadingScreen(ConsoleScreen):
             about = f"The {self.logs.showing} view, on this machine."
             if path := await ask_path(self.app, "Save the log as", about, f"{name}.log"):
                 count = await asyncio.to_thread(view.save, path)
-                self.notify(f"Saved {units.count(count, 'line')} to {path}")
+                self.notify(f"Saved {counted(count, 'line')} to {path}")
 
         self.attempt("save the log", save)
 

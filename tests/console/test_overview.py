@@ -12,7 +12,7 @@ from clusterconsole.backends.hosts.host import Exclusion
 from clusterconsole.backends.jobs.status import JobState
 from clusterconsole.backends.overview.issues import find_issues
 from clusterconsole.backends.overview.listing import Listing
-from clusterconsole.backends.overview.matrix import Folder
+from clusterconsole.backends.overview.matrix import RowFolding
 from clusterconsole.backends.overview.query import parse_filter, sort_nodes
 from clusterconsole.backends.overview.rails import paired_ports
 from clusterconsole.backends.state import JobBrief, NodeState
@@ -139,7 +139,7 @@ def test_a_figure_in_the_wording_does_not_give_a_row_for_each_node():
 
 
 def test_a_node_that_is_down_shows_none_of_its_old_results(fleet):
-    rows = Folder().rows(fleet.nodes.values())
+    rows = RowFolding().rows(fleet.nodes.values())
     assert [(row.condition, row.nodes, len(row.statuses)) for row in rows] == [
         ("fail", ("g2",), 4),
         ("down", ("g3",), 0),

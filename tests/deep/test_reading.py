@@ -7,7 +7,7 @@ import pytest
 
 from clusterconsole.backends.facts import Gpu, GpuProcess, IbPort, NodeFacts
 from clusterconsole.backends.health.deep import outputs
-from clusterconsole.backends.health.deep.catalogue import DEEP_CHECKS
+from clusterconsole.backends.health.deep.catalog import DEEP_CHECKS
 from clusterconsole.backends.health.deep.commands import PROGRAMS, Outcome, Site, why_busy
 from clusterconsole.backends.health.deep.judge import Lane, Measurement, best_of, judge
 from clusterconsole.backends.health.deep.recipes import RECIPES, NotMeasured, Subject

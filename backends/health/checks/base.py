@@ -154,10 +154,6 @@ def listed(texts: Sequence[str], most: int = MAX_IN_DETAIL, separator: str = ", 
     return separator.join([*texts[:most], *([f"and {len(texts) - most} more"] if len(texts) > most else [])])
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
 def size_text(size_bytes: float) -> str:
     if size_bytes < GIB:
         return f"{size_bytes / MIB:.0f} MiB" if size_bytes >= MIB else f"{size_bytes / 1024:.0f} KiB"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.facts import Gpu
 from clusterconsole.backends.health.checks.base import (
     FAIL,
@@ -16,7 +17,6 @@ from clusterconsole.backends.health.checks.base import (
     Finding,
     Subject,
     combined,
-    counted,
     from_peers,
     from_profile,
     gpu_names,

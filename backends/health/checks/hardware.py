@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.health.checks.base import (
     FAIL,
     NOTHING_TO_COMPARE,
@@ -12,7 +13,6 @@ from clusterconsole.backends.health.checks.base import (
     Finding,
     Subject,
     combined,
-    counted,
     from_peers,
     from_profile,
     listed,

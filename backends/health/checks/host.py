@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.facts import Mount
 from clusterconsole.backends.health.checks.base import (
     FAIL,
@@ -17,7 +18,6 @@ from clusterconsole.backends.health.checks.base import (
     Finding,
     Subject,
     combined,
-    counted,
     listed,
     size_text,
     span_text,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.facts import IbPort, NodeFacts
 from clusterconsole.backends.health.checks.base import (
     FAIL,
@@ -18,7 +19,6 @@ from clusterconsole.backends.health.checks.base import (
     Finding,
     Subject,
     combined,
-    counted,
     from_peers,
     from_profile,
     listed,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from clusterconsole.backends.counting import counted
 from clusterconsole.backends.health.checks.base import (
     FAIL,
     LOG_ADVICE,
@@ -14,7 +15,6 @@ from clusterconsole.backends.health.checks.base import (
     Finding,
     Subject,
     combined,
-    counted,
     listed,
     recent_events,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from clusterconsole.backends.health.deep.catalogue import PAIR_CHECK
+from clusterconsole.backends.health.deep.catalog import PAIR_CHECK
 from clusterconsole.backends.health.deep.judge import rate
 from clusterconsole.backends.health.result import CheckResult, CheckStatus
 

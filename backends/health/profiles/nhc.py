@@ -68,7 +68,7 @@ def parse_nhc(text: str, source: str, name: str, expand: Expand) -> Profiles:
             check, *arguments = shlex.split(line.text)
             rules.append(Rule(matchers[line.target], edit_for(check, arguments, family)))
         except InputError as error:
-            raise InputError(error.message, error.advice, source=source, line=line.number) from error
+            raise error.at(source, line.number) from error
         except ValueError as error:
             check = line.text.split()[0]
             advice = f"Its form is: {check} {FORMS[check]}".strip()

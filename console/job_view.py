@@ -1,13 +1,10 @@
-"""Show a job's events on the terminal, and turn signals into what the user meant by them."""
+"""Show a job's events on the terminal."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import errno
-import signal
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING
 
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.diagnosis.verdict import Verdict
@@ -70,61 +67,3 @@ class JobView:
             self._printer.message("\n".join(verdict.lines()))
         for line in unconfirmed(self._status) if self._status else ():
             self._printer.message(f"Warning: {line}")
-
-
-@contextlib.contextmanager
-def signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """A signal that was ignored when we started, as under nohup, stays ignored."""
-    loop = asyncio.get_running_loop()
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is not signal.SIG_IGN]
-    for number in numbers:
-        loop.add_signal_handler(number, handler, number)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            loop.remove_signal_handler(number)
-
-
-class Watching:
-    """For commands that only watch: any signal, or a stdout that takes no more, ends the watching and nothing else."""
-
-    def __init__(self, as_json: bool, paths: bool) -> None:
-        self.printer = Printer(self._on_broken, as_json=as_json, paths=paths)
-        self._exit_code: int | None = None
-        self._task: asyncio.Future[Any] | None = None
-
-    @classmethod
-    def main(cls, watch: Callable[[Watching], Awaitable[int]], *, as_json: bool, paths: bool = False) -> int:
-        async def run() -> int:
-            return await cls(as_json, paths)._run(watch)
-
-        return asyncio.run(run())
-
-    async def _run(self, watch: Callable[[Watching], Awaitable[int]]) -> int:
-        code = 1
-        with signals(lambda number: self._leave(128 + number)):
-            self._task = asyncio.ensure_future(watch(self))
-            try:
-                with contextlib.suppress(asyncio.CancelledError):
-                    code = await self._task
-            finally:
-                self._task = asyncio.create_task(self.printer.finish())
-                await asyncio.wait([self._task], timeout=None if self._exit_code is None else 1)
-        return code if self._exit_code is None else self._exit_code
-
-    def _on_broken(self, error: OSError) -> None:
-        self._leave(broken_output(self.printer, error))
-
-    def _leave(self, exit_code: int) -> None:
-        self._exit_code = self._exit_code or exit_code
-        if self._task:
-            self._task.cancel()
-
-
-def broken_output(printer: Printer, error: OSError) -> int:
-    """The exit code. A closed pipe or terminal needs no words, but a full disk does."""
-    if error.errno in (errno.EPIPE, errno.EIO):
-        return 128 + (signal.SIGPIPE if error.errno == errno.EPIPE else signal.SIGHUP)
-    printer.message(f"clusterconsole: cannot write the output: {error.strerror}")
-    return 1
