@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from clusterconsole.backends.errors import InputError
+from clusterconsole.backends.hosts.exclusions import is_whole_node
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.transport.command import CommandResult, OnOutput, RemoteCommand
 from clusterconsole.backends.transport.target import NodeError
@@ -45,7 +46,7 @@ class Shell:
         names, count = self._cluster.names, self._cluster.selection.num_nodes
         if count is None:
             return names
-        excluded = {entry.node for entry in await self._cluster.triage.exclusions() if entry.gpu_uuid is None}
+        excluded = {entry.node for entry in await self._cluster.triage.exclusions() if is_whole_node(entry)}
         names = tuple(name for name in names if name not in excluded)
         if len(names) < count:
             raise InputError(f"--num-nodes asks for {count} nodes, but only {len(names)} are not excluded")

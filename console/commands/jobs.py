@@ -74,7 +74,9 @@ def _row(job: JobSummary) -> list[object]:
     failed = fold(job.failed_nodes) and f"failed on {fold(job.failed_nodes)}"
     notes = (job.cause, failed, job.stalled and "no progress", job.controller and f"controller {job.controller}")
     remark = ", ".join(text for text in notes if text)
-    return [job.id, job.name, job.state, fold(job.nodes), started, took, job.exit_code, job.attempts, remark]
+    # A stopped job makes `attach` exit 1, which here would read as a rank's failure.
+    exit_code = None if job.state == "stopped" else job.exit_code
+    return [job.id, job.name, job.state, fold(job.nodes), started, took, exit_code, job.attempts, remark]
 
 
 @click.command("attach")

@@ -38,11 +38,15 @@ def nodes_command(nodes: NodeOptions, as_json: bool) -> int:
         raise ClusterConsoleError(f"every node of {selection.source} is excluded", advice)
     hosts = _with_counts(hosts, selection)
     if as_json:
-        keys = ("name", "host", "user", "port", "slots", "devices")
-        show_json({"hosts": [{key: getattr(host, key) for key in keys} for host in hosts]})
+        show_json({"hosts": list(map(_json, hosts))})
     else:
         show(format_hostfile(hosts))
     return 0
+
+
+def _json(host: Host) -> dict[str, object]:
+    keys = ("name", "host", "user", "port", "slots", "devices")
+    return {**{key: getattr(host, key) for key in keys}, "skip_devices": sorted(host.skipped_devices)}
 
 
 def _exclusions(nodes: NodeOptions, selection: Selection) -> list[Exclusion]:

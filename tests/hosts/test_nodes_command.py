@@ -127,3 +127,8 @@ def test_deepspeed_reads_what_it_prints(cli, tmp_path):
     script = "from deepspeed.launcher.runner import fetch_hostfile; print(dict(fetch_hostfile('printed')))"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.splitlines()[-1] == "{'ops@a': 3, 'b:2201': 2, 'b:2202': 4}", result.stderr
+
+
+def test_json_names_a_gpu_that_is_left_out_of_a_node_without_slots(cli):
+    whole, partial = cli.json("nodes", "-w", "a,b", "-x", "b:1")["hosts"]
+    assert [(host["devices"], host["skip_devices"]) for host in (whole, partial)] == [(None, []), (None, [1])]
