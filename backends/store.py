@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +20,7 @@ MAX_TEXT_LENGTH = 1000
 # A check that fails this soon after a job blamed the node has found that same fault.
 _SAME_FAULT_S = 3600.0
 _BUSY_TIMEOUT_S = 15.0
+_RESTING = "unchecked"
 _SCHEMA = (
     "CREATE TABLE events (id INTEGER PRIMARY KEY, node TEXT NOT NULL, at REAL NOT NULL, kind TEXT NOT NULL,"
     " text TEXT NOT NULL, key TEXT, new_failure INTEGER NOT NULL, UNIQUE (node, key))",
@@ -51,6 +52,8 @@ class Sighting(NamedTuple):
     # The ids that were seen to be well, each with the text for the end of its problem. Others stay as they were.
     well: Mapping[str, str]
     events: tuple[Event, ...] = ()
+    # The ids that it asked about, whatever the answer. None if the node was not reached.
+    checked: Collection[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +84,8 @@ class History:
         with self._open(writing=True) as database:
             events: list[Event] = []
             failing = set()
-            for node, at, problems, well, others in sightings:
-                known = dict(database.execute("SELECT id, kind FROM problems WHERE node = ?", (node,)))
+            for node, at, problems, well, others, checked in sightings:
+                known = _known_problems(database, node, checked)
                 for problem, (kind, text) in problems.items():
                     if known.get(problem) != kind:
                         database.execute("REPLACE INTO problems VALUES (?, ?, ?, ?)", (node, problem, kind, at))
@@ -143,6 +146,17 @@ class History:
         except sqlite3.DatabaseError as error:
             advice = "Move it away to start a new one. Exclusions are kept elsewhere."
             raise ClusterConsoleError(f"the history in {self.path} is damaged: {error}", advice) from error
+
+
+def _known_problems(database: sqlite3.Connection, node: str, checked: Collection[str] | None) -> dict[str, str]:
+    """A failure rests while its check is not run, or one trial of a profile would hide all later ones."""
+    known: dict[str, str] = dict(database.execute("SELECT id, kind FROM problems WHERE node = ?", (node,)))
+    for problem, kind in known.items():
+        if checked is not None and kind in ("fail", _RESTING):
+            known[problem] = "fail" if problem in checked else _RESTING
+        if known[problem] != kind:
+            database.execute("UPDATE problems SET kind = ? WHERE node = ? AND id = ?", (known[problem], node, problem))
+    return known
 
 
 def _is_failing(database: sqlite3.Connection, node: str) -> bool:

@@ -77,7 +77,8 @@ def _sighting(health: NodeHealth) -> Sighting:
         for check in health.checks
         if check.status in _ENDINGS and not check.missing_program
     }
-    return Sighting(health.name, at, problems, {**well, _REACH: "reached again"}, _kernel_events(health, at))
+    checked = {check.id for check in health.checks}
+    return Sighting(health.name, at, problems, {**well, _REACH: "reached again"}, _kernel_events(health, at), checked)
 
 
 def _kernel_events(health: NodeHealth, now: float) -> tuple[Event, ...]:

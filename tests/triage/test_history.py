@@ -54,6 +54,16 @@ async def test_a_failed_check_that_no_longer_applies_does_not_hide_later_failure
     assert [tally.failures for tally in await triage.tallies(0)] == [2]
 
 
+async def test_a_failed_check_that_is_no_longer_run_hides_no_later_failure_and_counts_once(triage_of):
+    triage = triage_of()
+    for _ in range(2):
+        for health in (seen(mine="fail", ecc="pass"), seen(ecc="pass"), seen(ecc="fail"), seen(ecc="pass")):
+            await triage.record([health])
+    assert [tally.failures for tally in await triage.tallies(0)] == [3]
+    await triage.note("n1", "blamed", "job a: GPU lost")
+    assert [tally.failures for tally in await triage.tallies(0)] == [4]
+
+
 async def test_a_kernel_event_is_recorded_once_a_boot_and_by_our_clock(triage_of):
     for boot_id, jitter_s in (("first", 0), ("first", 0.3), ("second", 0)):
         event = KernelEvent("xid", "Xid 79", at=940 + jitter_s)
