@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from clusterconsole.backends.agent.jobs.folder import NO_FOLDER
@@ -97,7 +97,7 @@ class Follower:
                 yield chunk
         if self._wait:
             await dismiss(self._pool, self._status())
-        yield self._status()
+        yield replace(self._status(), unread=tuple(sorted(self._reading)))
 
     def _status(self) -> JobStatus:
         return self._record.status(tuple(self._parts.values()))

@@ -106,6 +106,8 @@ class JobStatus:
     command: str
     # In node rank order.
     parts: tuple[PartStatus, ...]
+    # After following it: the nodes that were lost before the end of their log was read.
+    unread: tuple[str, ...] = ()
 
     @property
     def nodes(self) -> tuple[str, ...]:

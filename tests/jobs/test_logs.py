@@ -118,3 +118,14 @@ def test_files_are_followed_through_rotation(make_site):
     assert follower.stdout.readline() == f"node0001 {first}/a b.log: three\n"
     follower.kill()
     wait_until(lambda: not site.processes(), "the agents to end")
+
+
+def test_a_node_that_is_lost_halfway_through_its_log_fails_the_command(make_site):
+    site = make_site(1)
+    site.ended(site.detach(site.script('print(("x" * 999 + "\\n") * 20_000)')))
+    logs = site.start("logs")
+    assert logs.stdout.readline()
+    site.lab.stop()
+    stdout, stderr = logs.communicate()
+    assert stdout.count("\n") < 19_000 and "cannot read this node's log" in stderr
+    assert logs.returncode == 1
