@@ -19,6 +19,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 
 _TOO_DEEP = f"nesting is over the limit of {MAX_DEPTH} levels"
+_TOO_MANY = f"the file is over the limit of {MAX_VALUES:,} values, aliases included"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
@@ -111,6 +112,7 @@ def parse_yaml(text: str, source: str) -> YamlValue:
         line = text.count("\n", 0, stray.start()) + 1
         raise InputError("this line is not UTF-8", "Save the file as UTF-8.", source=source, line=line)
     try:
+        _refuse_too_many_values(text, source)
         return _Builder(yaml.parse(text, _PARSER), source).document()
     except yaml.MarkedYAMLError as error:
         at = error.problem_mark.line + 1 if error.problem_mark else None
@@ -121,6 +123,19 @@ def parse_yaml(text: str, source: str) -> YamlValue:
         raise InputError(f"this is not valid YAML: {error.problem}", advice, source=source, line=at) from error
     except yaml.YAMLError as error:
         raise InputError(f"this is not valid YAML: {str(error).splitlines()[0]}", source=source) from error
+
+
+def _refuse_too_many_values(text: str, source: str) -> None:
+    """Counting them takes a fraction of the time and memory of building them."""
+    count = depth = 0
+    for event in yaml.parse(text, _PARSER) if len(text) > MAX_VALUES else ():
+        count += isinstance(event, yaml.NodeEvent)
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            # The parser slows down with each level, and the builder has words for this.
+            return
+        if count > MAX_VALUES:
+            raise InputError(_TOO_MANY, source=source, line=event.start_mark.line + 1 if event.start_mark else None)
 
 
 def _advice(text: str, at: int) -> str:
@@ -208,7 +223,6 @@ class _Builder:
         if depth > MAX_DEPTH:
             raise InputError(_TOO_DEEP, source=self._source, line=line)
         if self._count > MAX_VALUES:
-            message = f"the file is over the limit of {MAX_VALUES:,} values, aliases included"
-            raise InputError(message, source=self._source, line=line)
+            raise InputError(_TOO_MANY, source=self._source, line=line)
         if self._length > MAX_FILE_BYTES:
             raise InputError("the file is over the limit of 16 MiB, aliases included", source=self._source, line=line)

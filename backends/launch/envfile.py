@@ -12,6 +12,7 @@ from clusterconsole.backends.launch.expansion import NAME, check_template
 from clusterconsole.backends.launch.spec import EnvAction, EnvEdit
 from clusterconsole.backends.textfile import read_text
 
+MAX_LINES = 100_000
 OF_ONE_SESSION = "belongs to one host or shell session"
 
 _FORM = "Write NAME=value, one to a line. Lines that start with # are comments."
@@ -50,6 +51,8 @@ def parse_env(text: str, source: str) -> list[EnvEdit]:
     """The edits in order. A line that only repeats an earlier one counts once, so `PATH=$PATH:/x` does not pile up."""
     edits: list[EnvEdit] = []
     latest: dict[str, int] = {}
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"the env file is over the limit of {MAX_LINES:,} lines", source=source)
     for number, line in enumerate(text.split("\n"), 1):
         try:
             found = _parse_line(line.strip(), f"{source} line {number}")

@@ -47,6 +47,7 @@ def test_hostfile_past_a_limit(cli, tmp_path, case):
 
 ENV_FILES = {
     "a huge file": (lambda: "#" * (16 * MIB + 1), "16 MiB"),
+    "millions of lines": (lambda: "A=1\n" * 4_000_000, "100,000 lines"),
     "values that double": (lambda: "A=x\n" + "B=$A$A\nA=$B$B\n" * 30, "16 MiB"),
     "one value named many times": (lambda: f"A={'x' * MIB}\nB={'$A' * 10_000}", "16 MiB"),
 }

@@ -75,8 +75,8 @@ def test_it_prints_a_hostfile_and_says_where_the_list_came_from(cli, tmp_path):
     assert result.stdout == "ops@a slots=2\nb slots=2 port=2201 devices=0,2\nc slots=2 devices=1,2\n"
     assert result.stderr == "Nodes: ./hosts\n"
     assert cli.json("nodes", "-i", "b:0,2@c")["hosts"] == [
-        {"name": "b", "host": "b", "user": None, "port": 2201, "slots": 4, "devices": [0, 2]},
-        {"name": "c", "host": "c", "user": None, "port": None, "slots": None, "devices": None},
+        {"name": "b", "host": "b", "user": None, "port": 2201, "slots": 4, "devices": [0, 2], "skip_devices": []},
+        {"name": "c", "host": "c", "user": None, "port": None, "slots": None, "devices": None, "skip_devices": []},
     ]
 
 
