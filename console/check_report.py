@@ -53,7 +53,7 @@ def print_results(healths: Mapping[str, NodeHealth], excluded: Collection[str], 
     """The worst nodes come last, next to the total, where the eye is when the output ends."""
     groups: dict[object, list[NodeHealth]] = defaultdict(list)
     for health in healths.values():
-        outcomes = tuple((check.id, check.status, check.summary) for check in _shown(health, show_all))
+        outcomes = tuple(_outcome(check) for check in _shown(health, show_all))
         groups[health.verdict, health.error, health.name in excluded, outcomes].append(health)
     for members in sorted(groups.values(), key=lambda members: -VERDICTS.index(members[0].verdict)):
         first = members[0]
@@ -64,6 +64,12 @@ def print_results(healths: Mapping[str, NodeHealth], excluded: Collection[str], 
         _print_checks(_shown(first, show_all), members)
         show()
     show(_total(healths.values()))
+
+
+def _outcome(check: CheckResult) -> object:
+    """No two nodes measure quite the same, so good figures do not set them apart."""
+    is_good_figure = check.status is CheckStatus.PASS and describe(check.id).group == "Deep"
+    return check.id, check.status, None if is_good_figure else check.summary
 
 
 def _shown(health: NodeHealth, show_all: bool) -> list[CheckResult]:
@@ -82,11 +88,16 @@ def _print_checks(checks: Sequence[CheckResult], members: Sequence[NodeHealth]) 
         alike[(check.status, check.summary) if folds else check.id].append(check)
     for first, *others in alike.values():
         ids = ", ".join(check.id for check in (first, *others))
-        show(f"  {first.status.value:<8} {ids}: {one_line(first.summary)}", first.status.value)
+        by_summary: dict[str, list[str]] = defaultdict(list)
+        for member in members:
+            by_summary[_check(member, first.id).summary].append(member.name)
+        for summary, names in by_summary.items():
+            where = f" on {fold(names)}" if len(by_summary) > 1 else ""
+            show(f"  {first.status.value:<8} {ids}{where}: {one_line(summary)}", first.status.value)
         if first.status in _QUIET and not first.missing_program:
             continue
         found = first.found if first.found != first.summary else None
-        if found and any(_found(member, first.id) != found for member in members):
+        if found and any(_check(member, first.id).found != found for member in members):
             found = f"on {members[0].name}: {found}"
         details = {} if others else {"expected": first.expected, "found": found, "source": first.source}
         for label, text in {**details, "next": first.advice}.items():
@@ -94,8 +105,8 @@ def _print_checks(checks: Sequence[CheckResult], members: Sequence[NodeHealth]) 
                 show(f"{_INDENT}{label + ':':<10}{one_line(text)[:MAX_DETAIL_LENGTH]}")
 
 
-def _found(health: NodeHealth, check_id: str) -> str | None:
-    return next(check.found for check in health.checks if check.id == check_id)
+def _check(health: NodeHealth, check_id: str) -> CheckResult:
+    return next(check for check in health.checks if check.id == check_id)
 
 
 def _total(healths: Collection[NodeHealth]) -> str:

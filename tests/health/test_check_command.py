@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from clusterconsole.backends.health.result import CheckResult, CheckStatus, NodeHealth, NodeStatus
+from clusterconsole.console.check_report import print_results
 from tests.support.hardware import Machine
 from tests.support.waiting import is_alive, wait_until
 
@@ -140,3 +142,18 @@ def test_ctrl_c_prints_what_is_known_and_leaves_no_process(tmp_path, cli, make_l
     assert (process.returncode, "node0001: pass" in stdout) == (130, True)
     assert "Interrupted before an answer from node0002" in stderr
     wait_until(lambda: not is_alive(int((tmp_path / "pid").read_text())))
+
+
+def test_nodes_that_differ_only_in_good_figures_share_an_entry(capsys):
+    missing = CheckResult("nccl_allreduce", CheckStatus.SKIPPED, "all_reduce_perf is not installed")
+    healths = {
+        name: NodeHealth(name, NodeStatus.PASS, (CheckResult("cpu_stream", CheckStatus.PASS, figure), missing))
+        for name, figure in (("n1", "30 GB/s"), ("n2", "31 GB/s"), ("n3", "30 GB/s"))
+    }
+    print_results(healths, (), show_all=False)
+    assert capsys.readouterr().out.splitlines()[:4] == [
+        "n[1-3]: pass",
+        "  pass     cpu_stream on n[1,3]: 30 GB/s",
+        "  pass     cpu_stream on n2: 31 GB/s",
+        "  skipped  nccl_allreduce: all_reduce_perf is not installed",
+    ]
