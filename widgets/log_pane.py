@@ -48,6 +48,7 @@ class LogPane(Pane):
         self.ranks: Sequence[int] = ()
         self.node_index = self.rank_index = 0
         self.ended = False
+        self.is_whole = True
         # What runs in the background, such as "searching".
         self.activity = ""
         self.store = LogStore()
@@ -78,6 +79,10 @@ class LogPane(Pane):
     @property
     def text(self) -> str:
         return "\n".join(column.text for column in self.columns)
+
+    def finish(self, *, whole: bool) -> None:
+        self.ended, self.is_whole = True, whole
+        self.redraw()
 
     def read(self, store: LogStore) -> None:
         self.store, self._views, self._label_widths, self.ended = store, {}, (0, 0, 0), False
@@ -180,7 +185,7 @@ class LogPane(Pane):
             return "Reading…"
         if self.showing is Showing.ERRORS and self.store.line_count:
             return "No line looks like an error."
-        return "No output." if self.ended else "No output yet."
+        return "No output." if self.ended and self.is_whole else "No output yet."
 
 
 class ViewBar(Canvas):
@@ -229,8 +234,11 @@ class ViewBar(Canvas):
             parts.append([(f"{pane.activity}…", "accent")])
         if pane.store.line_count - view.seen_lines > MAX_FOLDING_LAG_LINES // 2:
             parts.append([(f"reading {view.seen_lines / pane.store.line_count:.0%}", "accent")])
-        if lines.following:
+        if pane.ended and not pane.is_whole:
+            parts.append([("▲ reading failed", "warn")])
+        elif lines.following:
             parts.append([("end of log", "dim")] if pane.ended else [("following", "ok")])
+        if lines.following:
             parts.append([(counted(len(view), "line"), "dim")])
         else:
             parts += [] if pane.ended else [[("paused", "warn")]]

@@ -20,6 +20,7 @@ from clusterconsole.console.dialogs.ranks import RanksDialog, StacksDialog
 from clusterconsole.console.screens.job_actions import RELAUNCH, STACKS, once, relaunch_job, stop_job, under_way
 from clusterconsole.console.screens.reading import ReadingScreen
 from clusterconsole.widgets.canvas import TextView
+from clusterconsole.widgets.chrome import key_name
 from clusterconsole.widgets.ink import Line
 from clusterconsole.widgets.log_pane import Showing
 from clusterconsole.widgets.panes import Deck, Pane
@@ -292,4 +293,4 @@ class JobScreen(ReadingScreen):
         return [[(f"  {key + ' ':<{2 if self.is_compact else 10}}", "accent bold"), (what, "accent")]]
 
     def _key(self, binding_id: str, default: str) -> str:
-        return self.console_app.keymap.get(binding_id, default).partition(",")[0]
+        return key_name(self.console_app.keymap.get(binding_id, default).partition(",")[0])

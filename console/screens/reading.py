@@ -105,11 +105,14 @@ class ReadingScreen(ConsoleScreen):
                     else:
                         yield item
 
-        async with contextlib.aclosing(self.backend.stream(statuses)) as stream:
-            async for status in stream:
-                on_status(status)
-        self.logs.ended = True
-        self.logs.redraw()
+        try:
+            async with contextlib.aclosing(self.backend.stream(statuses)) as stream:
+                async for status in stream:
+                    on_status(status)
+        except Exception:
+            self.logs.finish(whole=False)
+            raise
+        self.logs.finish(whole=True)
 
     def clear(self) -> bool:
         if self.logs.search_box.display:

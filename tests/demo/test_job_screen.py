@@ -2,19 +2,23 @@
 
 import asyncio
 import gc
+import signal
 import threading
 import weakref
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from clusterconsole.backends.demo.faults import Fault
 from clusterconsole.backends.jobs.diagnosis.ddp import ddp_ranks
 from clusterconsole.backends.jobs.logstore_views import LogView
+from clusterconsole.backends.jobs.merge import Merger
 from clusterconsole.backends.jobs.status import JobState
 from tests.demo.driving import answer, job_screen, script
 from tests.support.console import open_console
 from tests.support.demo import ENDLESS_JOB
+from tests.support.site import kill
 from tests.support.tools import need_module
 from tests.support.waiting import is_alive
 
@@ -43,6 +47,10 @@ def train_forever():
         time.sleep(0.1)
 train_forever()
 """
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 async def status(console, job):
@@ -237,6 +245,37 @@ async def test_ddp_data_and_stacks_of_real_pytorch_ranks(make_demo):
         await console.sees("COLLECTIVES", "backend gloo")
         await console.press("escape", "S")
         await console.sees("Stacks of ddp", "in train_forever")
+
+
+async def test_a_relaunch_asks_before_it_kills_ranks_that_outlived_their_supervisor(make_demo):
+    demo = make_demo(2)
+
+    async def start(cluster):
+        return await cluster.jobs.start(await cluster.jobs.preview(script(demo, "import time; time.sleep(600)")))
+
+    async with open_console(lambda: demo.cluster(num_nodes=2, num_gpus=1)) as console:
+        ranks = [rank.pid for part in (await console.call(start)).parts for rank in part.ranks]
+        supervisors = set(map(parent_of, ranks))
+        with_keepers = [*supervisors, *map(parent_of, supervisors)]
+        kill(with_keepers, signal.SIGSTOP)
+        kill(with_keepers)
+        await console.press("4")
+        await console.sees("1 failed")
+        await console.press("R")
+        await console.sees("Kill what is left of it?")
+        assert all(map(is_alive, ranks))
+        await console.press("y")
+        await console.sees("Relaunch tiny-llm?")
+        assert not any(map(is_alive, ranks))
+
+
+async def test_a_log_that_cannot_be_read_on_is_not_said_to_be_followed(make_demo, monkeypatch):
+    demo = make_demo(2)
+    async with job_screen(demo, demo.job(*ENDLESS_JOB)) as (console, _):
+        await console.sees("following")
+        monkeypatch.setattr(Merger, "take", None)
+        await console.sees("reading failed")
+        assert "following" not in console.text
 
 
 async def test_leaving_a_job_frees_its_log(make_demo):
