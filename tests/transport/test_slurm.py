@@ -43,7 +43,7 @@ def test_exec_and_copy_see_the_allocations_gpus_and_no_others(slurm, tmp_path, o
     (tmp_path / "data").write_bytes(bytes(range(256)) * 4000)
     with slurm.allocation("--nodes=2", "--ntasks=3", "--gpus-per-task=1") as inside:
         inside |= {"SLURM_NTASKS": "3", "SLURM_GPUS_PER_TASK": "1", "CUDA_VISIBLE_DEVICES": "7"}
-        command = "echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $SLURM_PROCID"
+        command = "echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $SLURM_PROCID $SLURM_NODEID"
         result = slurm.run("clusterconsole", "exec", *SRUN, "-w", "n[1-3]", command, env=inside)
         assert sorted(result.stdout.splitlines()) == ["n1: n1 0,1", "n2: n2 0"]
         assert "srun" not in result.stderr
