@@ -40,8 +40,9 @@ class LabError(RuntimeError):
 
 
 def free_port() -> int:
+    """On every address, since the lab's nodes have their own. Nothing listens meanwhile."""
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind(("", 0))
         return probe.getsockname()[1]
 
 
