@@ -74,7 +74,7 @@ class PartStatus:
     ending: Ending | None = None
     detail: str | None = None
     ended_at: float | None = None
-    # Processes that outlived SIGKILL.
+    # Processes that outlived SIGKILL, or their supervisor.
     survivors: tuple[int, ...] = ()
     warnings: tuple[str, ...] = ()
     # The node's `Progress.pulse`, while it runs.

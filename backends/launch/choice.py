@@ -90,7 +90,8 @@ class Choice:
     def _refuse_outside_allocation(self) -> None:
         allocation, spec = self._brief.selection.allocation, self._brief.spec
         if allocation is not None and not spec.ignores("allocation"):
-            outside = failure("allocation", "not in this allocation", "Use only the nodes that the scheduler gave you.")
+            advice = "Choose among the nodes that the scheduler gave you, with -w or -H."
+            outside = failure("allocation", "not in this allocation", advice)
             self.obstacles.update(
                 {name: [about(name, outside, spec)] for name in self._order if name not in allocation}
             )

@@ -83,7 +83,7 @@ def hung(scene: Scene, stalled_s: float | None) -> Conclusion:
             f"{opening} {who(suspects)} {signature.title}.", signature, Confidence.PROBABLE, *where, evidence
         )
     first = suspects[0]
-    does = f"{verb} {doing(first)}" if len(suspects) == 1 else "stalled"
+    does = f"{verb} {doing(first, waiting='behind')}" if len(suspects) == 1 else "stalled"
     others = f", and the others {'waited' if stalled_s is None else 'wait'}" if any(m.waiting for m in members) else ""
     advice = (
         f"{signature.advice} `clusterconsole stacks {scene.job.id}` has the whole stack." if first.process else None
@@ -109,8 +109,8 @@ def _nobody_stands_out(scene: Scene, opening: str, ended: bool) -> Conclusion:
     return Conclusion(summary, signature, evidence=_grouped(members, "was" if ended else "is"), advice=advice)
 
 
-def doing(member: Member) -> str:
-    state = "waiting" if member.waiting else _DOING.get(member.state, member.state)
+def doing(member: Member, waiting: str = "waiting") -> str:
+    state = waiting if member.waiting else _DOING.get(member.state, member.state)
     return f"{state} at {member.process.place}" if member.process and member.process.place else state
 
 

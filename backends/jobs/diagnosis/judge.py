@@ -116,7 +116,7 @@ def judge(scene: Scene, warnings: Iterable[str] = ()) -> Verdict:
 def _plain_verdict(job: JobStatus, summary: str, warnings: Iterable[str]) -> Verdict:
     nodes_by_warning: dict[str, list[str]] = {}
     for part in job.parts:
-        survivors = ["processes outlived SIGKILL, and may still hold a GPU"] if part.survivors else []
+        survivors = ["processes of the job were left, and may still hold a GPU"] if part.survivors else []
         for text in (*part.warnings, *survivors, *([f"not seen: {part.error}"] if part.error else [])):
             nodes_by_warning.setdefault(text, []).append(part.node)
     ranks = ddp_ranks(job)
