@@ -242,7 +242,7 @@ FIELDS = (
     _of_spec("Master", "master_addr", "The address at which the ranks meet.", "found by preflight"),
     _of_spec("Port", "master_port", "The master's port.", "a free one", lambda text: _whole(text, 1, 65_535)),
     _of_spec("Log folder", "log_dir", "A folder on the nodes for a plain log of each rank as well.", "none", full_path),
-    _of_spec("On failure", "on_fail", "A command to run here for each node that a verdict blames.", "nothing"),
+    _of_spec("On failure", "on_fail", "A command to run here after each attempt that fails.", "nothing"),
     Field(
         "Rank hook",
         "",

@@ -13,5 +13,5 @@
 
 set -eu
 clusterconsole check --transport srun
-# With exec, the SIGTERM of scancel or of the time limit reaches clusterconsole, which stops the ranks in good order.
+# With exec, the SIGTERM of scancel or of the time limit reaches clusterconsole, which waits for the ranks to end.
 exec clusterconsole launch --transport srun --name "$SLURM_JOB_NAME" examples/train_ddp.py "$@"

@@ -29,8 +29,7 @@ _JOB_VARIABLE = re.compile(
 # srun makes these describe its one-node step, but scripts read them as the job's.
 _RESTORED_VARIABLES = ("SLURM_JOB_NAME", "SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NNODES")
 # These would tell Lightning, DeepSpeed and others that each rank is task 0 of 1, on node 0.
-_STEP_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE")
-_STEP_VARIABLES += ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID")
+_STEP_VARIABLES = [f"SLURM_{name}" for name in ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID", "NODEID")]
 # srun kills its step if a write fails, so a second `cat` takes over when we are gone. The shell itself ends at once.
 _DETACHED = 'exec 3<&0; { "$@" <&3 2>&1 >&4 | { cat >&2; cat >/dev/null; }; } 4>&1 | { cat; cat >/dev/null; } &'
 

@@ -81,7 +81,7 @@ class NodeOptions:
 
         if selection is None:
             selection = self.selection()
-            if not (self.hostfile or self.nodeset):
+            if not self.names_nodes:
                 note(f"Nodes: {selection.source}")
         exclusions = os.path.abspath(self.exclusions) if self.exclusions else None
         cluster = Cluster(selection, self.transport_options(), load_settings(), exclusions_path=exclusions)
