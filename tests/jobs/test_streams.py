@@ -89,15 +89,15 @@ def test_a_segment_that_was_dropped_under_its_reader_leaves_a_mark(tmp_path):
 
 
 def test_the_end_of_a_rotated_file_is_read_before_its_successor(tmp_path):
-    path = tmp_path / "train.log"
+    path, request = tmp_path / "train.log", SimpleNamespace(agent=SimpleNamespace(environ={}))
     path.write_text("one\n")
-    (first,) = files.read(None, str(path), {}, 1024, None, 0).result["files"]
+    (first,) = files.read(request, str(path), {}, 1024, None, 0).result["files"]
     with path.open("a") as file:
         file.write("two\n")
     path.rename(tmp_path / "train.log.1")
     (tmp_path / "train.log.2").write_text("older\n")
     path.write_text("three\n")
-    assert files.read(None, str(path), {first["id"]: first["size"]}, 1024, None, 0).blob == b"two\nthree\n"
+    assert files.read(request, str(path), {first["id"]: first["size"]}, 1024, None, 0).blob == b"two\nthree\n"
 
 
 def test_damage_in_a_log_is_marked_and_reading_goes_on():
