@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import itertools
 import os
@@ -112,6 +113,8 @@ def _reopen_closed_streams() -> None:
 
 def main() -> NoReturn:
     _reopen_closed_streams()
+    # With its default threshold, the collector takes a fifth of the CPU that the imports and the logins need.
+    gc.set_threshold(100_000)
     try:
         code = cli.main(prog_name="clusterconsole", standalone_mode=False)
         sys.stdout.flush()
@@ -127,4 +130,6 @@ def main() -> NoReturn:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = BROKEN_PIPE
+    # Spares the last collection, of what the process is about to give up anyway.
+    gc.freeze()
     sys.exit(code or 0)

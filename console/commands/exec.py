@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-
 import click
 
 from clusterconsole.console.commands.options import NodeOptions, json_option, node_options, seconds
@@ -37,9 +35,6 @@ def exec_command(
     As with pdsh, the words are joined and given to the login shell, so quote pipes and variables. The exit code is the
     largest of the nodes', and at least 1 if a node was not reached or timed out. Ctrl-C ends the command everywhere.
     """
-    # With its default threshold, the collector takes a fifth of the CPU that the imports and the logins need.
-    gc.set_threshold(100_000)
-
     import asyncio
 
     from clusterconsole.console.exec_view import ExecView, Layout
