@@ -39,10 +39,13 @@ class Jobs:
         self.reach = Reach(cluster)
         self._cluster = cluster
         self._verdicts = Verdicts(self.journal)
-        self.catalog = Catalog(cluster.pool, cluster.names, self.journal, self.pool_of, self._verdicts.is_settled)
+        self.catalog = Catalog(cluster.pool, cluster.names, self.journal, self.pool_of, self.was_seen_to_end)
 
     def pool_of(self, record: JobRecord) -> SessionPool:
         return self.reach.cluster(record).pool
+
+    def was_seen_to_end(self, record: JobRecord) -> bool:
+        return self._verdicts.is_settled(record)
 
     async def preview(self, spec: LaunchSpec, *, selection: Selection | None = None) -> Preview:
         return await prepare_attempt(self._cluster, spec, selection or self._cluster.selection)
@@ -166,7 +169,7 @@ class Jobs:
     ) -> AsyncGenerator[LogChunk | JobStatus, None]:
         """One attempt. The last event is always its status."""
         record = await self.catalog.attempt(job_id, attempt)
-        pool, has_ended = self.pool_of(record), self._verdicts.is_settled(record)
+        pool, has_ended = self.pool_of(record), self.was_seen_to_end(record)
         follower = Follower(pool, record, wait=wait, recent=recent, output=output, rank=rank, has_ended=has_ended)
         async with contextlib.aclosing(follower.events()) as events:
             async for event in events:

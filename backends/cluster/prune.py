@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from clusterconsole.backends.agent.jobs.folder import NO_FOLDER
 from clusterconsole.backends.cluster.jobs import Jobs
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.journal import ControllerState
@@ -18,12 +19,18 @@ class Pruned:
     problem: str | None = None
 
 
-async def prune(jobs: Jobs, job_id: str, *, dry_run: bool = False) -> Pruned:
+async def prune(jobs: Jobs, job_id: str, *, dry_run: bool = False, force: bool = False) -> Pruned:
     """A node that is out of reach keeps its folder, and a later prune that lists it finds the job again."""
     record = await jobs.catalog.latest(job_id, ask_spares=True)
     status = await jobs.status_of(record)
     if status.state.is_live or jobs.journal.controller(job_id) is ControllerState.ALIVE:
         return Pruned(job_id, problem="kept, as it has not ended")
+    # In both of these cases `stop` still needs what we know of the job.
+    if left_on := fold(part.node for part in status.parts if part.survivors):
+        return Pruned(job_id, problem=f"kept, as it has left processes on {left_on}, which `stop` ends")
+    unseen_on = fold(part.node for part in status.parts if part.error not in (None, NO_FOLDER))
+    if unseen_on and not (force or status.state.ended or jobs.was_seen_to_end(record)):
+        return Pruned(job_id, problem=f"kept, as it may still run on {unseen_on}; `prune --force` deletes it anyway")
     if dry_run:
         return Pruned(job_id)
     earlier = [jobs.journal.record(job_id, attempt) for attempt in range(record.attempt)]

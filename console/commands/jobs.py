@@ -193,10 +193,11 @@ def relaunch_command(
 @click.argument("jobs", nargs=-1)
 @click.option("--older-than", metavar="AGE", help="Jobs that ended this long ago, such as 12h. [default: 30d]")
 @click.option("--dry-run", is_flag=True, help="Name the jobs, and delete nothing.")
+@click.option("--force", is_flag=True, help="Delete the JOBS even if their end was not seen, as when a node is gone.")
 @node_options
 @json_option
 def prune_command(
-    jobs: tuple[str, ...], older_than: str | None, dry_run: bool, nodes: NodeOptions, as_json: bool
+    jobs: tuple[str, ...], older_than: str | None, dry_run: bool, force: bool, nodes: NodeOptions, as_json: bool
 ) -> int:
     """Delete the logs and folders of ended jobs, on the nodes and here: the JOBS named, or else the old ones."""
     from clusterconsole.backends.cluster.prune import Pruned, prune
@@ -217,7 +218,8 @@ def prune_command(
                 if job.state.ended and (job.ended_at or job.created_at) <= ended_before
             ]
             unheard = {} if jobs else dict(cluster.jobs.catalog.unheard)
-            return [await prune(cluster.jobs, job_id, dry_run=dry_run) for job_id in dict.fromkeys(ids)], unheard
+            pruned = [await prune(cluster.jobs, job_id, dry_run=dry_run, force=force) for job_id in dict.fromkeys(ids)]
+            return pruned, unheard
 
     results, unheard = asyncio.run(prune_all())
     if as_json:

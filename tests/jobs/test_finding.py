@@ -144,6 +144,27 @@ def test_prune_deletes_only_what_has_ended_and_is_old_enough(make_site):
     assert not any(site.part_folder(host, ended_id).exists() for host in site.lab.hosts)
 
 
+def test_prune_keeps_a_job_that_may_still_run_unless_it_is_forced(make_site):
+    site = make_site(1)
+    site.run("launch", site.script("pass"))
+    seen_id, unseen_id = site.job()["id"], site.detach(site.script(WAITS))
+    site.lab.stop()
+    result = site.run("prune", seen_id, unseen_id)
+    assert result.returncode == 1 and f"{unseen_id}: kept, as it may still run on node0001" in result.stdout
+    assert [job["id"] for job in site.json("jobs")["jobs"]] == [unseen_id]
+    assert "not deleted on node0001" in site.run("prune", "--force", unseen_id).stdout
+    assert site.json("jobs")["jobs"] == []
+
+
+def test_a_job_that_another_machine_pruned_is_pruned_here_without_force(make_site):
+    site = make_site(1)
+    job_id = site.detach(site.script("pass"))
+    site.wait_until_clean()
+    assert site.run("prune", job_id, env=site.second_machine()).returncode == 0
+    assert site.run("prune", job_id).returncode == 0
+    assert site.json("jobs")["jobs"] == []
+
+
 def test_a_closed_stdout_is_no_error(cli):
     result = cli("launch", "-w", "localhost", "--", "echo", "unheard", preexec_fn=lambda: os.close(1))
     assert result.returncode == 0, result.stderr

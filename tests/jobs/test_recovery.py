@@ -155,6 +155,7 @@ def test_only_a_real_relaunch_kills_ranks_that_outlived_their_supervisor(make_si
     result = site.run("relaunch", "--dry-run", job_id)
     assert (result.returncode, is_alive(pid)) == (0, True), result.stderr
     assert "has left processes on node0001" in result.stderr
+    assert "kept, as it has left processes on node0001" in site.run("prune", "--force", job_id).stdout
     assert (site.run("relaunch", job_id).returncode, is_alive(pid)) == (0, False)
 
 
