@@ -18,6 +18,8 @@ from clusterconsole.backends.jobs.logstore_search import Matcher, error_lines
 from clusterconsole.backends.plaintext import MAX_SHOWN_BYTES
 
 _CACHED_BLOCKS = 8
+# About a millisecond of searching. Giving way after each block makes a search take half as long again.
+_BLOCKS_A_TURN = 8
 
 
 class Row(NamedTuple):
@@ -29,6 +31,14 @@ class Row(NamedTuple):
     note: bool = False
     # How much of a long line is left out of `text`.
     cut_bytes: int = 0
+
+
+def _give_way() -> None:
+    """Hand the interpreter to the thread that reads the keys, if it waits.
+
+    Reading a block lets go of it too briefly for that thread to wake, and each time starts its switch interval anew.
+    """
+    time.sleep(0)
 
 
 class LogView:
@@ -93,6 +103,8 @@ class LogView:
         for index in range(first, -1, -1) if backwards else range(first, self._block_of(end - 1) + 1):
             if cancelled.is_set():
                 return None
+            if index % _BLOCKS_A_TURN == 0:
+                _give_way()
             block = self.store.block(index)
             if not (lines := matcher(block.data)):
                 continue
@@ -129,6 +141,7 @@ class LogView:
 
     def _labelled(self) -> Iterator[list[bytes]]:
         for index in range(self._block_of(len(self) - 1) + 1 if len(self) else 0):
+            _give_way()
             block, lines = self.store.block(index), []
             shown, copies = self._shown(index, block), self._copies(index)
             for line in shown:
@@ -198,8 +211,7 @@ class PartialView(LogView):
                 if not closed:
                     return
                 self._first_rows.append(row_count)
-                # Hands the interpreter to the thread that reads the keys, if it waits.
-                time.sleep(0)
+                _give_way()
 
     def _examine(self, index: int, block: Block) -> int:
         """Count a block's rows. Blocks come in order, and the last comes again when it has grown."""
