@@ -6,10 +6,11 @@ import re
 
 # It goes before the command, and bash, zsh, fish and tcsh read it alike. It waits for a line on stdin, so that nothing
 # runs if we have given up on the node by then. Before 5.1, bash gives way to a command only if that has a line of its
-# own, and `pkill -f` would otherwise find the shell. tcsh goes on after an `exit`.
+# own, and `pkill -f` would otherwise find the shell. tcsh goes on after an `exit`. A quote splits the mark, since a
+# ForceCommand may print the command that it is about to run.
 TRACE = (
     "sh -c '{ read -r b </proc/sys/kernel/random/boot_id; read -r s </proc/$PPID/stat; } 2>/dev/null; "
-    """echo "clusterconsole-trace $b $s" && read -r go' || exec false\n"""
+    """echo clusterconsole-"trace $b $s" && read -r go' || exec false\n"""
 )
 
 _MARK = b"clusterconsole-trace "
@@ -72,10 +73,11 @@ class Trace:
             self._held = noise[cut:] + mark + rest
             return noise[:cut]
         self.is_read, self._held = True, b""
+        before, _, line = (mark + line).rpartition(_MARK)
         if (fields := _FIELDS.match(line)) and int(fields[2]) > 1:
             self.ending_script = f"boot={fields[1].decode()} pid={int(fields[2])} born={int(fields[4])}{_END}"
             self.finds_orphans = fields[2] == fields[3]
-        return noise + output
+        return noise + before + output
 
     def flush(self) -> bytes:
         held, self._held = self._held, b""

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from clusterconsole.backends.cluster.folding import diff_lines, fold_results
@@ -199,6 +199,8 @@ def test_dead_nodes_are_never_the_majority_and_long_output_is_compared_where_it_
 
 
 @given(st.binary(max_size=60), st.binary(max_size=60), st.integers(1, 50))
+@example(b"clusterconsole-trace ", b"", 1)
+@example(f"running {TRACE}true\n".encode(), b"output", 7)
 def test_the_trace_is_taken_out_however_the_output_is_cut(noise, output, size):
     data, trace = noise + b"clusterconsole-trace x\n" + output, Trace()
     pieces = [trace.feed(data[start : start + size]) for start in range(0, len(data), size)]
