@@ -142,7 +142,7 @@ class Jobs:
         without = (await self.judge(record, status)).blamed_nodes if exclude_blamed else ()
         cluster = self.reach.cluster_on(selection or record.selection, record)
         attempt = await relaunch.next_attempt(cluster, record, status, spec, selection=selection, without=without)
-        if dry_run and (left_on := fold(part.node for part in found.parts if part.survivors)):
+        if dry_run and (left_on := fold(found.nodes_with_survivors)):
             note = f"The last attempt has left processes on {left_on}, which a relaunch kills first."
             return replace(attempt, notes=(note, *attempt.notes))
         return attempt

@@ -26,7 +26,7 @@ async def prune(jobs: Jobs, job_id: str, *, dry_run: bool = False, force: bool =
     if status.state.is_live or jobs.journal.controller(job_id) is ControllerState.ALIVE:
         return Pruned(job_id, problem="kept, as it has not ended")
     # In both of these cases `stop` still needs what we know of the job.
-    if left_on := fold(part.node for part in status.parts if part.survivors):
+    if left_on := fold(status.nodes_with_survivors):
         return Pruned(job_id, problem=f"kept, as it has left processes on {left_on}, which `stop` ends")
     unseen_on = fold(part.node for part in status.parts if part.error not in (None, NO_FOLDER))
     if unseen_on and not (force or status.state.ended or jobs.was_seen_to_end(record)):

@@ -35,7 +35,7 @@ async def confirm_ended(pool: SessionPool, record: JobRecord, status: JobStatus,
         )
     if dry_run:
         return replace(status, parts=tuple(replace(part, survivors=()) for part in status.parts))
-    if any(part.survivors for part in status.parts):
+    if status.nodes_with_survivors:
         return await end_job(pool, record, Ending.PEER_FAILED, force=True)
     return status
 

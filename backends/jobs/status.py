@@ -127,6 +127,10 @@ class JobStatus:
         return JobState.SUCCEEDED if states == {JobState.SUCCEEDED} else JobState.STOPPED
 
     @property
+    def nodes_with_survivors(self) -> tuple[str, ...]:
+        return tuple(part.node for part in self.parts if part.survivors)
+
+    @property
     def has_started(self) -> bool:
         return any(part.state is JobState.RUNNING or part.state.ended for part in self.parts)
 

@@ -111,7 +111,7 @@ async def relaunch_job(screen: ConsoleScreen, job_id: str) -> JobStatus | None:
     job = await call(lambda cluster: cluster.jobs.status(job_id))
     if not job.state.ended:
         raise ClusterConsoleError(f"{job.name} is {job.state}", "Stop it first.")
-    if left_on := fold(part.node for part in job.parts if part.survivors):
+    if left_on := fold(job.nodes_with_survivors):
         # They hold their GPUs, so no plan can be made before they are gone.
         lines = [[f"The last attempt still has processes on {left_on}. They must go before {job.name} runs again."]]
         if not await screen.confirm("Kill what is left of it?", lines, "Kill"):
