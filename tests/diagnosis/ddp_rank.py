@@ -34,4 +34,6 @@ for step in range(12) if fault == "slow" else itertools.count():
         FAULTS[fault]()
     model(torch.ones(2, 4)).sum().backward()
 torch.distributed.barrier()
+# The model keeps Gloo's threads alive, and one that frees its work while Python shuts down aborts the process.
+del model
 torch.distributed.destroy_process_group()

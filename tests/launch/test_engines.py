@@ -23,6 +23,8 @@ dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
 model(torch.tensor([[dist.get_rank() + 1.0]])).backward()
 print("mean", model.module.weight.grad.item(), "of", dist.get_world_size())
+# The model keeps Gloo's threads alive, and one that frees its work while Python shuts down aborts the process.
+del model
 dist.destroy_process_group()
 """
 DEEPSPEED = """
