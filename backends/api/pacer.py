@@ -6,26 +6,18 @@ import asyncio
 import selectors
 import time
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+from clusterconsole.backends.core.input_first import give_way
+
+T = TypeVar("T")
 
 MANY_CONNECTIONS = 128
 # Waking up for each of a thousand samples a second costs more than reading them, so they are left to gather.
 GATHER_S = 0.025
-# About the time from a key to its paint. The loop then works at least as long, so that a held key starves nothing.
-GIVE_WAY_S = 0.03
 
 
 class Pacer(selectors.DefaultSelector):
-    def __init__(self) -> None:
-        super().__init__()
-        self._resting_until = 0.0
-
-    def give_way(self) -> None:
-        """Have the loop rest for about the time of one paint. Any thread may call it."""
-        now = time.monotonic()
-        if now > self._resting_until + GIVE_WAY_S:
-            self._resting_until = now + GIVE_WAY_S
-
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         """Wait for ready sockets, in batches once there are many."""
         if len(self.get_map()) <= MANY_CONNECTIONS:
@@ -33,16 +25,14 @@ class Pacer(selectors.DefaultSelector):
         if timeout != 0 and not super().select(0):
             time.sleep(GATHER_S)
             timeout = timeout and max(0, timeout - GATHER_S)
-        rest_s = self._resting_until - time.monotonic()
-        if rest_s > 0:
-            time.sleep(rest_s)
+        give_way()
         return super().select(timeout)
 
-    def run(self, work: Coroutine[Any, Any, None]) -> None:
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on a loop that this paces. `asyncio.run` takes no loop of ours before Python 3.12."""
         loop = asyncio.SelectorEventLoop(self)
         try:
-            loop.run_until_complete(work)
+            return loop.run_until_complete(work)
         finally:
             if tasks := asyncio.all_tasks(loop):
                 for task in tasks:

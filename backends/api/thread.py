@@ -32,7 +32,6 @@ class BackendThread:
     """Its coroutines are awaited on another loop. The use cases given to them run on the backend's."""
 
     def __init__(self, open_backend: OpenBackend, asker: Asker | None = None) -> None:
-        self._pacer = Pacer()
         self._open_backend = open_backend
         self._asker = asker
         self._opened: Future[tuple[Backend, asyncio.AbstractEventLoop]] = Future()
@@ -47,10 +46,6 @@ class BackendThread:
     def start(self) -> None:
         """Open the backend. An error in that is raised by each call."""
         self._thread.start()
-
-    def give_way(self) -> None:
-        """Have the backend of a large cluster rest for a moment, so that a key is painted first."""
-        self._pacer.give_way()
 
     async def close(self) -> None:
         """Cancel the calls in progress, and close the connections. Jobs go on."""
@@ -126,7 +121,7 @@ class BackendThread:
 
     def _run(self) -> None:
         try:
-            self._pacer.run(self._serve())
+            Pacer().run(self._serve())
         except Exception as error:
             if self._opened.done():
                 self._closed.set_exception(error)

@@ -15,6 +15,8 @@ from clusterconsole.backends.core.errors import ClusterConsoleError
 
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
+_PLAIN = frozenset({int, bool, type(None)})
+_LONGEST_SHARED_TEXT = 32
 
 
 class TextEnum(str, enum.Enum):
@@ -50,6 +52,8 @@ def _decode(kind: type[T], data: object, complete: bool) -> T:
 
 def encode(value: object) -> Any:
     """Turn dataclasses, enums and collections into the JSON values that `decode` reads."""
+    if type(value) in _PLAIN:
+        return value
     if dataclasses.is_dataclass(value):
         return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, enum.Enum):
@@ -81,6 +85,8 @@ def _decoder(kind: Any, complete: bool) -> _Decoder:
         return _record_decoder(kind, complete)
     if issubclass(kind, enum.Enum):
         return typing.cast(_Decoder, kind)
+    if kind is str:
+        return _decode_text
     return _decode_float if kind is float else functools.partial(_expect, kind)
 
 
@@ -88,13 +94,35 @@ def _record_decoder(kind: Any, complete: bool) -> _Decoder:
     hints = typing.get_type_hints(kind)
     fields = {field.name: _decoder(hints[field.name], complete) for field in dataclasses.fields(kind) if field.init}
 
+    # Most values are of a type that needs no work, and a large fleet sends ten thousand of them a second.
+    ready = {name: _PLAIN.intersection(_alternatives(hints[name])) for name in fields}
+
     def decode_record(data: Any) -> Any:
-        values = {name: fields[name](value) for name, value in _expect(dict, data).items() if name in fields}
+        values = {
+            name: value if type(value) in ready[name] else fields[name](value)
+            for name, value in _expect(dict, data).items()
+            if name in fields
+        }
         if complete and len(values) < len(fields):
             raise ValueError(f"it lacks {', '.join(sorted(fields.keys() - values.keys()))}")
         return kind(**values)
 
     return decode_record
+
+
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (types.UnionType, typing.Union) else (kind,)
+
+
+def _decode_text(data: Any) -> str:
+    """Like nodes send the same few words, which would otherwise take 20 kB for each."""
+    return _shared(data) if type(data) is str and len(data) <= _LONGEST_SHARED_TEXT else _expect(str, data)
+
+
+# Unlike `sys.intern` in Python 3.12, it lets go of what it no longer meets.
+@functools.lru_cache(maxsize=4096)
+def _shared(text: str) -> str:
+    return text
 
 
 def _decode_float(data: Any) -> float:

@@ -49,6 +49,15 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {plural or noun + ending}"
 
 
+def size_text(size_bytes: float) -> str:
+    """Write a size for a sentence, as `12 B`, `9.8 KiB` or `640 GiB`."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= scale:
+            decimals = 0 if size_bytes >= 100 * scale else 1
+            return f"{size_bytes / scale:,.{decimals}f}".removesuffix(".0") + f" {unit}"
+    return f"{size_bytes:.0f} B"
+
+
 def length_of_time(seconds: float) -> str:
     """Write a length of time in its two largest units, as `4.2s`, `3m05s` or `2d7h`."""
     if seconds < 9.95:

@@ -29,7 +29,7 @@ from clusterconsole.backends.transport.target import NodeError
 # On top of the longest deadline that the agent keeps.
 ANSWER_SLACK_S = 15.0
 SAVE_INTERVAL_S = 60.0
-NODES_BETWEEN_PAUSES = 64
+NODES_BETWEEN_PAUSES = 8
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

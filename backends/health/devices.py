@@ -6,6 +6,7 @@ import re
 
 from clusterconsole.backends.health.log_table import LINK_LIMITED
 from clusterconsole.backends.model.facts import Gpu, Mount, NodeFacts, PciDevice
+from clusterconsole.backends.model.memo import for_the_last_facts
 
 GPU_KINDS = ("nvidia", "amd", "gaudi")
 ADAPTER_KINDS = ("infiniband", "efa", "ethernet")
@@ -16,6 +17,7 @@ _DISPLAY_CARD = re.compile(r"Display|\bNVS\b|\bGT \d|\b(RTX A|T|P|K)(400|600|620
 _LIMITED = re.compile(rf"(\S+): [\d.]+ Gb/s available {LINK_LIMITED} .*? x(\d{{1,2}}) link at")
 
 
+@for_the_last_facts
 def training_gpus(facts: NodeFacts) -> list[Gpu]:
     """Pick the GPUs that are there to compute. A display card beside them is an optional part."""
     displays = display_addresses(facts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from clusterconsole.backends.health.catalog import CHECKS
@@ -41,6 +42,8 @@ def node_status(facts: NodeFacts, checks: Sequence[CheckResult]) -> NodeStatus:
     return NodeStatus.WARN if CheckStatus.WARN in statuses else NodeStatus.PASS
 
 
+# Most findings are the same on every node and at every check, so they can be one object.
+@functools.lru_cache(maxsize=1024)
 def _result(check_id: str, finding: CheckFinding, source: str | None = None) -> CheckResult:
     status, summary, expected, found, advice, own_source, gpus = finding
     return CheckResult(check_id, status, summary, expected, found, own_source or source, advice, gpus)

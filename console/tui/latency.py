@@ -14,7 +14,7 @@ from collections.abc import Callable
 from textual.timer import Timer
 from textual.widget import Widget
 
-from clusterconsole.backends.api.thread import BackendThread
+from clusterconsole.backends.core import input_first
 
 # A key waits this long for the backend's thread, each time that it needs the interpreter.
 SWITCH_INTERVAL_S = 0.001
@@ -28,20 +28,17 @@ LEAST_INTERVAL_S = 30.0
 # Collections that find little take at most one part in this many of the time.
 REST_FACTOR = 300
 MUCH_GARBAGE = 30_000
-# New objects are collected this often, whatever the user is doing, so that there are too few to delay a key. Python's
-# own count would not do: it is of allocations less frees, and stays low while a large fleet replaces all of its facts.
-YOUNG_INTERVAL_S = 0.5
+# While the user types, new objects are collected this often, so that there are too few to delay a key.
+# Python's own count would not do: it is of allocations less frees, and stays low while a fleet replaces its facts.
+YOUNG_INTERVAL_S = 0.05
+IDLE_POLL_S = 0.5
+# Each line that Textual paints refers to itself, and must have left the screen by the next such collection.
+MIDDLE_INTERVAL_S = 5.0
 
 
 def switch_threads_sooner() -> None:
     """Have a busy thread hand over the interpreter sooner than Python's default of 5 ms."""
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-
-
-def put_input_first(collector: Collector, backend: BackendThread) -> None:
-    """Hold back the collector and the backend's loop while a key or a click is handled."""
-    collector.note_input()
-    backend.give_way()
 
 
 class TypingPause:
@@ -78,23 +75,31 @@ class Collector:
     def __init__(self) -> None:
         self._input_at = time.monotonic()
 
+    @property
+    def is_user_idle(self) -> bool:
+        return time.monotonic() - self._input_at > IDLE_S
+
     def note_input(self) -> None:
-        """Put off the next full collection, since the user is at the keys."""
+        """Put off the longer collections, and hold the other threads back until the input is painted."""
+        input_first.note_input()
         self._input_at = time.monotonic()
 
     async def run(self) -> None:
         """Stand in for Python's own collector until cancelled."""
         gc.disable()
-        due_at = time.monotonic() + LEAST_INTERVAL_S
+        full_at, middle_at = time.monotonic() + LEAST_INTERVAL_S, 0.0
         try:
             while True:
-                await asyncio.sleep(YOUNG_INTERVAL_S)
+                await asyncio.sleep(IDLE_POLL_S if self.is_user_idle else YOUNG_INTERVAL_S)
                 now, start = time.monotonic(), time.thread_time()
-                if now > due_at and now - self._input_at > IDLE_S:
-                    found = gc.collect()
-                    due_at = now + rest_s(found, time.thread_time() - start)
-                else:
+                if not self.is_user_idle:
                     gc.collect(0)
+                elif now > full_at:
+                    found = gc.collect()
+                    full_at = now + rest_s(found, time.thread_time() - start)
+                elif now > middle_at:
+                    gc.collect(1)
+                    middle_at = now + MIDDLE_INTERVAL_S
         finally:
             gc.enable()
 

@@ -64,6 +64,11 @@ def duration(seconds: float | None) -> str:
     return f"{minutes}m" if minutes else f"{rest_s}s"
 
 
+def age(seconds: float) -> str:
+    """Format a length of time for a column of five cells."""
+    return duration(seconds if seconds < 10 * 3600 else seconds - seconds % 3600)
+
+
 def moment(at: float) -> str:
     """Format a timestamp: the time of day for today, else with the date."""
     try:

@@ -106,6 +106,9 @@ def judge_each_gpu(
             for fault, indices in gpus_by_fault.items()
         ]
         return combined(faults, expected, facts.gpu_source)
+    passed = CheckFinding(PASS, expected, expected, expected, source=facts.gpu_source)
+    if not any(gpu.error or gpu.unreadable or getattr(gpu, fields[0]) is None for gpu in facts.gpus):
+        return passed
     readable = [gpu for gpu in facts.gpus if not gpu.error]
     answered = {gpu.index: gpu.name for gpu in readable if any(getattr(gpu, field) is not None for field in fields)}
     unread = [
@@ -121,7 +124,7 @@ def judge_each_gpu(
     if unread:
         advice = "Run `nvidia-smi -q`, or your vendor's tool, on the node to see why."
         return CheckFinding(UNKNOWN, f"{gpu_names(unread)} could not be read", expected, None, advice, facts.gpu_source)
-    return CheckFinding(PASS, expected, expected, expected, source=facts.gpu_source)
+    return passed
 
 
 def no_gpus(facts: NodeFacts) -> CheckFinding | None:
@@ -199,16 +202,6 @@ def listed(texts: Sequence[str], most: int = MAX_IN_DETAIL, separator: str = ", 
     if len(texts) > most:
         shown.append(f"and {len(texts) - most} more")
     return separator.join(shown)
-
-
-def size_text(size_bytes: float) -> str:
-    """Write a size in KiB, MiB or GiB, whichever suits it."""
-    if size_bytes < MIB:
-        return f"{size_bytes / 1024:.0f} KiB"
-    if size_bytes < GIB:
-        return f"{size_bytes / MIB:.0f} MiB"
-    decimals = 0 if size_bytes >= 100 * GIB else 1
-    return f"{size_bytes / GIB:,.{decimals}f}".removesuffix(".0") + " GiB"
 
 
 def span_text(seconds: float) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from clusterconsole.backends.agent.probes.gpu_timing import SLOW_OPENING_S
-from clusterconsole.backends.core.text import counted
+from clusterconsole.backends.core.text import counted, size_text
 from clusterconsole.backends.health.checks.base import (
     FAIL,
     GIB,
@@ -18,7 +18,6 @@ from clusterconsole.backends.health.checks.base import (
     combined,
     gpu_names,
     judge_each_gpu,
-    size_text,
 )
 from clusterconsole.backends.health.xids import REBOOT, RESET, SERVICE
 from clusterconsole.backends.model.facts import Gpu

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from clusterconsole.backends.core.text import counted
+from clusterconsole.backends.core.text import counted, size_text
 from clusterconsole.backends.health.checks.base import (
     FAIL,
     NOTHING_TO_COMPARE,
@@ -19,7 +19,6 @@ from clusterconsole.backends.health.checks.base import (
     from_profile,
     listed,
     peers_have,
-    size_text,
     unreadable,
 )
 from clusterconsole.backends.health.peers import MEMORY_TOLERANCE, ethernet_links

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from clusterconsole.backends.core.text import counted
+from clusterconsole.backends.core.text import counted, size_text
 from clusterconsole.backends.health.checks.base import (
     FAIL,
     GIB,
@@ -19,7 +19,6 @@ from clusterconsole.backends.health.checks.base import (
     combined,
     listed,
     peers_have,
-    size_text,
     span_text,
     unreadable,
 )

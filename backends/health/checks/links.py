@@ -47,6 +47,7 @@ def nvlink_status(node: CheckInput) -> CheckFinding:
     Source: NVML, or `nvidia-smi nvlink --status`
     """
     gpus = training_gpus(node.facts)
+    indices = {gpu.index for gpu in gpus}
     counts = tuple(sorted(gpu.nvlinks_active for gpu in gpus if gpu.nvlinks_active is not None))
     usual = node.peers.values.get("nvlinks", ())
     # A driver that has NVLink turned off reports no links at all, as if the GPUs had none.
@@ -57,7 +58,7 @@ def nvlink_status(node: CheckInput) -> CheckFinding:
         if turned_off and gpu.vendor == "nvidia" and "nvlinks_active" not in gpu.unreadable:
             active = 0
         # MIG turns NVLink off.
-        if active is None or gpu.mig_enabled or gpu not in gpus:
+        if active is None or gpu.mig_enabled or gpu.index not in indices:
             return
         if node.profile.nvlinks is not None:
             wanted, status = node.profile.nvlinks, FAIL

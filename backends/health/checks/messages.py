@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from clusterconsole.backends.core.text import counted
+from clusterconsole.backends.core.text import counted, size_text
 from clusterconsole.backends.health.baseline import gpu_key, pci_key
 from clusterconsole.backends.health.checks.base import (
     FAIL,
@@ -24,7 +24,6 @@ from clusterconsole.backends.health.checks.base import (
     combined,
     excess_growth,
     listed,
-    size_text,
     span_text,
 )
 from clusterconsole.backends.health.log_table import LogRule

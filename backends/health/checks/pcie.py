@@ -48,9 +48,10 @@ def pcie_width(node: CheckInput) -> CheckFinding:
     facts, expected = node.facts, "full PCIe width and speed"
     bus = {device.address: device for device in facts.pci or ()}
     gpus = [gpu for gpu in training_gpus(facts) if not _ON_A_SUPERCHIP.search(gpu.name or "")]
+    indices = {gpu.index for gpu in gpus}
 
     def rule(gpu: Gpu) -> Iterator[CheckFault]:
-        if gpu in gpus:
+        if gpu.index in indices:
             device = bus.get(gpu.pci_address or "") or PciDevice("", gpu.vendor)
             yield from _narrow_gpu(node, gpu, device)
             yield from _slow_gpu(node, gpu, device)
@@ -108,7 +109,7 @@ def _bus_faults(node: CheckInput, gpus: list[Gpu]) -> Iterator[CheckFault]:
         for device in facts.pci or ()
         if device.address in fabric or (device.kind in ("infiniband", "efa") and device.address not in names)
     ]
-    bridges = bridge_widths(facts)
+    bridges, adapter_addresses = bridge_widths(facts), {adapter.address for adapter in adapters}
     for device in facts.pci or ():
         address, width = device.address, device.width
         if address in indices:
@@ -117,7 +118,7 @@ def _bus_faults(node: CheckInput, gpus: list[Gpu]) -> Iterator[CheckFault]:
             name, blamed = names.get(address, address), []
         else:
             continue
-        own = device in adapters
+        own = address in adapter_addresses
         needed = usual.get(f"width {address}", _designed_width(device, usual.get("ib_width")) if own else 0)
         if width and not blamed and width < needed:
             yield CheckFault(WARN, f"{name} is on PCIe x{width}, expected x{needed}", _RESEAT)

@@ -36,9 +36,10 @@ def gpu_settings(node: CheckInput) -> CheckFinding:
     Source: Driver
     """
     gpus, usual = training_gpus(node.facts), node.peers.values
+    indices = {gpu.index for gpu in gpus}
 
     def rule(gpu: Gpu) -> Iterator[CheckFault]:
-        if gpu not in gpus:
+        if gpu.index not in indices:
             return
         twins = [other for other in gpus if other.name == gpu.name]
         limit_w = usual.get("power_limit") or max(other.power_limit_w or 0 for other in twins)
