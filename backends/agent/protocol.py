@@ -567,7 +567,7 @@ if TYPE_CHECKING:
         python_error: str | None
         target_error: str | None
         target_is_missing: bool
-        checksum: int | None
+        script_error: str | None
         only_in_cwd: bool
         has_ninja: bool
         log_dir_error: str | None
@@ -639,6 +639,12 @@ if TYPE_CHECKING:
         # For the controllers that were started on this node.
         has_ended: dict[str, bool]
 
+    class Samples(TypedDict):
+        """The blob holds `count` samples of these ports' adapters, oldest first."""
+
+        devices: list[str]
+        count: int
+
     class TcpServer(TypedDict):
         port: int
         addresses: list[str]
@@ -660,7 +666,7 @@ def read_facts(
     *, deadline_s: float, commands: "Sequence[CheckCommand]", paths: "Sequence[str]", log_keywords: "Sequence[str]"
 ) -> "Facts": ...
 @_operation("probes.telemetry")
-def stream_samples(*, interval_s: float) -> "Events[list[str]]": ...
+def stream_samples(*, interval_s: float, batch: int) -> "Events[Samples]": ...
 @_operation("probes.telemetry")
 def release_gpus(*, released: bool) -> None: ...
 
@@ -669,7 +675,7 @@ def inspect_node(*, cwd: str, venv_script: "str | None", with_cores: bool) -> "I
 @_operation("preflight.trial")
 def try_command(
     *, cwd: str, env: "Mapping[str, str]", unset: "Sequence[str]", python: "str | None", kind: "TargetKind",
-    target: str, log_dir: "str | None",
+    target: str, script: "str | None", log_dir: "str | None",
 ) -> "CommandTrial": ...
 @_operation("preflight.lasting")
 def leave_process(*, nonce: str) -> None: ...

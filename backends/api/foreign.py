@@ -19,7 +19,8 @@ async def with_foreign_jobs(backend: Backend, ours: JobList) -> JobList:
     await foreign.ask_slurm()
     await foreign.judge_ended()
     found = [foreign.with_load(job, foreign.our_gpus[job.id]) if job.id in foreign.our_gpus else job for job in ours]
-    found += foreign.summaries()
+    for job in foreign.summaries():
+        found.append(foreign.with_load(job, foreign.running[job.id].gpus) if job.id in foreign.running else job)
     found.sort(key=lambda job: job.created_at, reverse=True)
     return JobList(tuple(found), {**ours.unreachable, **errors})
 

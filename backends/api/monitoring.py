@@ -39,9 +39,9 @@ def monitor(
     async def watch() -> None:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(notifier.close)
-            backend.monitor.start()
+            backend.monitor.start(for_screens=False)
             if address:
-                from clusterconsole.backends.fleet.prometheus import serving
+                from clusterconsole.backends.fleet.metrics_server import serving
 
                 host = address[0]
                 port = stack.enter_context(serving(lambda: backend.monitor.fleet, *address))

@@ -39,17 +39,19 @@ async def _serve(
     layout: Layout, listeners: Mapping[DemoNode, socket.socket], credentials: Credentials, own_processes: bool
 ) -> None:
     nodes = {node.address: Hardware(node, layout.hardware(node.name)) for node in listeners}
-    options = asyncssh.SSHServerConnectionOptions(
-        config=None,
-        server_factory=lambda: _Server(nodes, own_processes),
-        server_host_keys=[credentials.host_key],
-        authorized_client_keys=asyncssh.import_authorized_keys(credentials.user_key.export_public_key().decode()),
-        x509_trusted_certs=None,
-        gss_host=None,
-        agent_forwarding=False,
-        encoding=None,
-    )
+    authorized = asyncssh.import_authorized_keys(credentials.user_key.export_public_key().decode())
     for listener in listeners.values():
+        # Listeners that share their options share one MaxStartups, and real nodes have one each.
+        options = asyncssh.SSHServerConnectionOptions(
+            config=None,
+            server_factory=lambda: _Server(nodes, own_processes),
+            server_host_keys=[credentials.host_key],
+            authorized_client_keys=authorized,
+            x509_trusted_certs=None,
+            gss_host=None,
+            agent_forwarding=False,
+            encoding=None,
+        )
         await asyncssh.listen(sock=listener, options=options)
     ended = asyncio.Event()
     asyncio.get_running_loop().add_reader(sys.stdin, ended.set)

@@ -14,7 +14,7 @@ from clusterconsole.backends.agent import protocol
 from clusterconsole.backends.agent.probes.telemetry import gpu_row
 from clusterconsole.backends.agent.probes.timed_reads import TimedRead, TimedReads
 from clusterconsole.backends.agent.request import Agent, StreamRequest
-from clusterconsole.backends.agent.sample import pack_rows
+from clusterconsole.backends.agent.sample import Batch, pack_rows
 from clusterconsole.backends.demo.faults import Fault
 from clusterconsole.backends.demo.hardware import MEMORY_BYTES, Hardware
 from clusterconsole.backends.demo.layout import GPUS_PER_NODE
@@ -43,17 +43,18 @@ class BatchedAgent(Agent):
     def start(self, request: StreamRequest[Any], message: dict[str, Any]) -> threading.Thread | None:
         """Answer on the event loop where that cannot block, and otherwise in a thread."""
         if message["op"] == _SAMPLES:
-            self._keep_sampling(request, message["arguments"]["interval_s"])
+            arguments = message["arguments"]
+            self._keep_sampling(request, arguments["interval_s"], Batch(arguments["batch"], request.emit))
         elif message["op"] in _QUICK:
             asyncio.get_running_loop().call_soon(self.answer, request, message)
         else:
             return super().start(request, message)
         return None
 
-    def _keep_sampling(self, request: StreamRequest[list[str]], interval_s: float) -> None:
+    def _keep_sampling(self, request: StreamRequest[Any], interval_s: float, held: Batch) -> None:
         if not request.cancelled.is_set():
-            asyncio.get_running_loop().call_later(interval_s, self._keep_sampling, request, interval_s)
-            request.emit(*_sample(self._hardware))
+            asyncio.get_running_loop().call_later(interval_s, self._keep_sampling, request, interval_s, held)
+            held.add(*_sample(self._hardware))
 
 
 class _InlineReads(TimedReads):

@@ -18,7 +18,7 @@ class Holder(NamedTuple):
     job: JobBrief | None = None
 
     def __str__(self) -> str:
-        return f"{self.user}: {self.job.name}" if self.job else self.user
+        return f"{self.user} · {self.job.name}" if self.job else self.user
 
 
 def gpu_holders(node: NodeState) -> list[Holder | None]:

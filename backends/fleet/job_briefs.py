@@ -7,13 +7,14 @@ from collections.abc import Mapping
 
 from clusterconsole.backends.fleet.state import JobBrief, NodeState
 from clusterconsole.backends.jobs.tracker import JobTracker
+from clusterconsole.backends.model.facts import NodeFacts
 from clusterconsole.backends.model.job_status import JobState
 from clusterconsole.backends.model.job_summary import JobSummary
 
 # Each listing of jobs asks this many nodes in turn, for jobs that other machines started.
 NODES_PER_LISTING = 64
 # And each look at the processes this many, besides those whose GPUs have changed hands.
-NODES_PER_LOOK = 128
+NODES_PER_LOOK = 64
 
 
 class JobBriefs:
@@ -25,8 +26,9 @@ class JobBriefs:
         self._tracker = tracker
         self._foreign = tracker.foreign
         self._ours: tuple[JobSummary, ...] = ()
-        # The pids on each node's GPUs, when it was last asked for its processes.
+        # The pids on each node's GPUs, when it was last asked for its processes, and the time of those facts.
         self._holders: dict[str, frozenset[tuple[int, int]]] = {}
+        self._facts_at: dict[str, float] = {}
 
     async def read_ours(self) -> bool:
         """List the jobs that clusterconsole started for this user, and say whether anything has changed."""
@@ -35,13 +37,17 @@ class JobBriefs:
 
     async def read_processes(self, nodes: Mapping[str, NodeState]) -> bool:
         """Ask some of the nodes that are up for their processes, and say whether anything has changed."""
-        up = {name: _holders(node) for name, node in nodes.items() if node.facts and not node.error}
+        read = {name: facts for name, node in nodes.items() if (facts := node.facts) and not node.error}
+        up = {
+            name: self._holders[name] if facts.at == self._facts_at.get(name) else _holders(facts)
+            for name, facts in read.items()
+        }
         await self._foreign.forget(self._foreign.answers.keys() - up.keys())
         due = {
             name for name, pids in up.items() if name not in self._foreign.answers or pids != self._holders.get(name)
         }
         due.update(itertools.islice(self._foreign.answers, NODES_PER_LOOK))
-        self._holders = up
+        self._holders, self._facts_at = up, {name: facts.at for name, facts in read.items()}
         await self._foreign.look(due, lazily=True)
         return self._update()
 
@@ -72,9 +78,8 @@ class JobBriefs:
         return True
 
 
-def _holders(node: NodeState) -> frozenset[tuple[int, int]]:
-    gpus = node.facts.gpus if node.facts else ()
-    return frozenset((gpu.index, process.pid) for gpu in gpus for process in gpu.processes or ())
+def _holders(facts: NodeFacts) -> frozenset[tuple[int, int]]:
+    return frozenset((gpu.index, process.pid) for gpu in facts.gpus for process in gpu.processes or ())
 
 
 def _brief(job: JobSummary, gpus: Mapping[str, tuple[int, ...]]) -> JobBrief:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 from collections import Counter, defaultdict
@@ -26,7 +27,7 @@ from clusterconsole.backends.fleet.state import (
     SlowPort,
 )
 from clusterconsole.backends.fleet.usage import count_usage
-from clusterconsole.backends.fleet.watch import NodeWatch, Pace, read_telemetry
+from clusterconsole.backends.fleet.watch import NodeWatch, Pace, Sampling, read_telemetry
 from clusterconsole.backends.health.result import NodeStatus
 from clusterconsole.backends.history.series_store import STEP_S
 from clusterconsole.backends.history.store import UNREACHABLE_PROBLEM
@@ -49,13 +50,15 @@ CHECKS_PER_S = 16
 # Judging looks at every node, to see whether its peers have changed.
 JUDGED_PER_S = 1024
 # So do counting the GPUs and comparing the ports.
-COUNTED_PER_S = 256
+COUNTED_PER_S = 128
 COMPARED_PER_S = 32
 # In a fleet of more nodes than this, those out of view are sampled less often than once a second.
 SAMPLES_PER_S = 1024
+# They send their samples several at a time, so that about this many packets come.
+PACKETS_PER_S = 128
 # Simulated nodes make their samples on this machine too.
 SIMULATED_SAMPLES_PER_S = 256
-LONGEST_SAMPLE_INTERVAL_S = 10
+LONGEST_SILENCE_S = 8
 # A chore rests this many times as long as it took, so that it slows down as the fleet grows.
 REST_FACTOR = 4
 
@@ -95,8 +98,11 @@ class Monitor:
     def is_running(self) -> bool:
         return bool(self._tasks)
 
-    def start(self) -> None:
-        """Begin to watch every node. Raises `InputError` if the health profile cannot be read."""
+    def start(self, *, for_screens: bool = True) -> None:
+        """Begin to watch every node. Raises `InputError` if the health profile cannot be read.
+
+        Only screens show the counts of GPUs and the slow ports.
+        """
         if self._tasks:
             return
         _ = self._services.health.profile
@@ -108,12 +114,15 @@ class Monitor:
             self._repeat("judge the jobs that have ended", self._judge_ended_jobs, PROCESSES_INTERVAL_S),
             self._repeat("judge the nodes", self._judge, max(JUDGE_INTERVAL_S, len(self._watches) / JUDGED_PER_S)),
             self._repeat("record the charts", lambda: self.recording.write(self.fleet), STEP_S),
-            self._repeat("count the GPUs", self._count, max(1.0, len(self._watches) / COUNTED_PER_S)),
-            self._repeat("compare the ports", self._compare, max(2.0, len(self._watches) / COMPARED_PER_S)),
             self._repeat("follow the hostfile", self._follow_hostfile, HOSTFILE_INTERVAL_S),
             self._read_onsets(),
             self._tick(),
         ]
+        if for_screens:
+            work += [
+                self._repeat("count the GPUs", self._count, max(1.0, len(self._watches) / COUNTED_PER_S)),
+                self._repeat("compare the ports", self._compare, max(2.0, len(self._watches) / COMPARED_PER_S)),
+            ]
         self._tasks = [asyncio.create_task(coroutine) for coroutine in work]
 
     async def read_once(self) -> FleetState:
@@ -222,14 +231,8 @@ class Monitor:
         return replace(new, since={problem: since.get(problem, now) for problem in problems}) if problems else new
 
     def _pace(self, node: NodeState) -> Pace:
-        size, opened = len(self.fleet.nodes), node.name == self._open
-        samples_per_s = SIMULATED_SAMPLES_PER_S if self.fleet.simulated else SAMPLES_PER_S
-        slow_s = min(LONGEST_SAMPLE_INTERVAL_S, math.ceil(size / samples_per_s))
-        return Pace(
-            1.0 if opened or node.name in self._in_view else float(slow_s),
-            OPEN_CHECK_INTERVAL_S if opened else max(CHECK_INTERVAL_S, size / CHECKS_PER_S),
-            node.condition in (Condition.FAIL, Condition.EXCLUDED),
-        )
+        opened, size = node.name == self._open, len(self.fleet.nodes)
+        return _pace_of(size, self.fleet.simulated, opened, node.name in self._in_view, node.condition)
 
     def _watch_new_nodes(self) -> None:
         pool, checker = self._services.pool, self._services.health
@@ -319,3 +322,16 @@ class Monitor:
         if self.is_running:
             with contextlib.suppress(ClusterConsoleError):
                 await self.recording.write(self.fleet, is_last=True)
+
+
+# Every node's is asked for each second, and there are only a few.
+@functools.lru_cache(maxsize=64)
+def _pace_of(fleet_size: int, simulated: bool, opened: bool, in_view: bool, condition: Condition) -> Pace:
+    samples_per_s = SIMULATED_SAMPLES_PER_S if simulated else SAMPLES_PER_S
+    interval_s = min(LONGEST_SILENCE_S, math.ceil(fleet_size / samples_per_s))
+    batch = max(1, min(LONGEST_SILENCE_S, fleet_size // PACKETS_PER_S) // interval_s)
+    return Pace(
+        Sampling(1) if opened or in_view else Sampling(interval_s, batch),
+        OPEN_CHECK_INTERVAL_S if opened else max(CHECK_INTERVAL_S, fleet_size / CHECKS_PER_S),
+        condition in (Condition.FAIL, Condition.EXCLUDED),
+    )

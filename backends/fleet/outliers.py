@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from clusterconsole.backends.core.input_first import giving_way
 from clusterconsole.backends.fleet.devices import peer_groups, readings
 from clusterconsole.backends.fleet.state import FleetState, NodeState
 from clusterconsole.backends.telemetry.series import Metric
@@ -75,7 +76,7 @@ def rank(fleet: FleetState, metric: Metric) -> Ranking:
     """Find the devices that stand out from their peers, and order the nodes by them. Stale values count in nothing."""
     rows: dict[str, tuple[list[int | None], list[Hashable]]] = {}
     members: dict[Hashable, list[int]] = defaultdict(list)
-    for name, node in fleet.nodes.items():
+    for name, node in giving_way(fleet.nodes.items()):
         if telemetry := fleet.live(name):
             values, groups = rows[name] = readings(node, telemetry, metric, WINDOW_S), peer_groups(node, metric)
             for value, group in zip(values, groups, strict=True):

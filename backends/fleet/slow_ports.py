@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from clusterconsole.backends.core.input_first import giving_way
 from clusterconsole.backends.fleet.devices import holders, readings
 from clusterconsole.backends.fleet.outliers import LEAST_PEERS, distance
 from clusterconsole.backends.fleet.state import FleetState, JobBrief, NodeState, SlowPort
@@ -25,7 +26,7 @@ def find_slow_ports(fleet: FleetState) -> tuple[SlowPort, ...]:
     """Name each job's slow ports, with those on one rail together."""
     jobs: dict[str, JobBrief] = {}
     ports: dict[str, dict[str, list[_Port]]] = defaultdict(lambda: defaultdict(list))
-    for name, node in fleet.nodes.items():
+    for name, node in giving_way(fleet.nodes.items()):
         telemetry = fleet.live(name) if node.jobs else None
         if not telemetry or telemetry.at - latest(telemetry.history, WINDOW_S)[0].since < WINDOW_S:
             continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from clusterconsole.backends.fleet.devices import device_names, peer_groups
@@ -75,8 +75,12 @@ def trend(
     is_live = bool(fleet.live(name))
     if metric is Metric.ERRORS:
         return Trend(metric, device, _curve(own, _running_total(values), since, is_live), [])
-    peers = [(points[other], devices) for other, devices in peers_of(fleet, name, metric, device).items()]
-    medians = [_median_at((point.since + point.at) / 2, metric, peers) for point in own]
+    middles = [(point.since + point.at) / 2 for point in own]
+    found: list[list[int]] = [[] for _ in own]
+    for other, devices in peers_of(fleet, name, metric, device).items():
+        for known, more in zip(found, _values_at(middles, points[other], metric, devices), strict=True):
+            known += more
+    medians = [statistics.median(known) if known else None for known in found]
     return Trend(metric, device, _curve(own, values, since, is_live), _curve(own, medians, since, is_live))
 
 
@@ -89,14 +93,21 @@ def _running_total(values: Sequence[float | None]) -> list[float | None]:
     return totals
 
 
-def _median_at(at: float, metric: Metric, peers: Sequence[tuple[Sequence[Point], Sequence[Device]]]) -> float | None:
-    found = []
-    for points, devices in peers:
-        index = min(bisect.bisect_left(points, at, key=lambda point: point.at), len(points) - 1)
-        if points and points[index].since - _LEAST_GAP_S <= at <= points[index].at + _LEAST_GAP_S:
-            values, places = points[index].values(metric), map(points[index].devices.place_of, devices)
-            found += [value for place in places if place is not None and (value := values[place]) is not None]
-    return statistics.median(found) if found else None
+def _values_at(
+    times: Sequence[float], points: Sequence[Point], metric: Metric, devices: Sequence[Device]
+) -> Iterator[list[int]]:
+    """What is known of some of a node's devices at each of the times."""
+    ends, named, places = [point.at for point in points], None, list[int]()
+    for at in times:
+        point = points[min(bisect.bisect_left(ends, at), len(points) - 1)] if points else None
+        if not point or not point.since - _LEAST_GAP_S <= at <= point.at + _LEAST_GAP_S:
+            yield []
+            continue
+        if point.devices is not named:
+            named = point.devices
+            places = [place for place in map(named.place_of, devices) if place is not None]
+        values = point.values(metric)
+        yield [value for place in places if (value := values[place]) is not None]
 
 
 def _curve(points: Sequence[Point], values: Sequence[float | None], since: float, is_live: bool) -> Curve:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from clusterconsole.backends.core.input_first import giving_way
 from clusterconsole.backends.fleet.devices import UNKNOWN_USER, Holder, gpu_holders
 from clusterconsole.backends.fleet.state import Condition, FleetState, GpuUsage, GpuUse, NodeState, UserUsage
 from clusterconsole.backends.telemetry.samples import IN_USE_BYTES, NodeTelemetry, mean
@@ -24,7 +25,7 @@ def count_usage(fleet: FleetState) -> GpuUsage:
     jobs: dict[str, set[str]] = defaultdict(set)
     idle_by_user: Counter[str] = Counter()
     idle: dict[str, int] = Counter()
-    for name, node in fleet.nodes.items():
+    for name, node in giving_way(fleet.nodes.items()):
         for use, holder, load_pct in gpu_uses(node, fleet.live(name)):
             counts[use] += 1
             if holder:

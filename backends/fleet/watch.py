@@ -19,7 +19,7 @@ from clusterconsole.backends.rpc.session import NodeSession
 from clusterconsole.backends.telemetry.samples import (
     DeviceStates,
     NodeTelemetry,
-    decode_sample,
+    decode_samples,
     device_states_of,
     next_telemetry,
 )
@@ -37,8 +37,14 @@ TRAFFIC_OVER_S = 0.5
 LEAST_CHECK_GAP_S = 1.0
 
 
+class Sampling(NamedTuple):
+    interval_s: float
+    # How many samples the node sends together.
+    batch: int = 1
+
+
 class Pace(NamedTuple):
-    sample_interval_s: float
+    sampling: Sampling
     check_interval_s: float
     # An open NVML client would block the reset that a failed or excluded node is waiting for.
     release_gpus: bool
@@ -55,8 +61,8 @@ async def read_telemetry(session: NodeSession, facts: NodeFacts | None) -> NodeT
     """Read a node's telemetry once. That takes two samples, since traffic is what the counters gain between them."""
     async with contextlib.aclosing(session.stream_samples(TRAFFIC_OVER_S)) as samples:
         await anext(samples)
-        sample = decode_sample(*await anext(samples))
-    return next_telemetry(None, sample, facts, time.time(), math.inf)
+        second = decode_samples(*await anext(samples))
+    return next_telemetry(None, second, facts, time.time(), math.inf)
 
 
 class NodeWatch:
@@ -126,13 +132,14 @@ class NodeWatch:
         """Sample and check the node until the connection is lost."""
         applied: Pace | None = None
         sampling: asyncio.Task[None] | None = None
-        checked_at, spread = time.monotonic(), random.uniform(0.5, 1.0)
+        # Nodes that connected together are not checked together.
+        checked_at, spread = time.monotonic(), random.random()
         try:
             while not session.down:
                 pace = self._pace
-                if not applied or pace.sample_interval_s != applied.sample_interval_s:
+                if not applied or pace.sampling != applied.sampling:
                     await _end(sampling)
-                    sampling = asyncio.create_task(self._sample(session, pace.sample_interval_s))
+                    sampling = asyncio.create_task(self._sample(session, pace.sampling))
                 elif sampling and sampling.done():
                     sampling.result()
                 if pace.release_gpus != (applied.release_gpus if applied else False):
@@ -150,23 +157,22 @@ class NodeWatch:
         finally:
             await _end(sampling)
 
-    async def _sample(self, session: NodeSession, interval_s: float) -> None:
-        take = partial(self._take, interval_s)
+    async def _sample(self, session: NodeSession, sampling: Sampling) -> None:
+        take = partial(self._take, (sampling.batch + 1) * sampling.interval_s + SAMPLE_SLACK_S)
         try:
             while not session.down:
                 # Garbage or silence leaves the last reading to go stale, which is what the user should see.
                 with contextlib.suppress(ClusterConsoleError):
-                    await session.listen_to_samples(interval_s, take)
+                    await session.listen_to_samples(*sampling, take)
                 if not session.down:
                     await asyncio.sleep(SAMPLE_RETRY_S)
         finally:
             self._wake.set()
 
-    def _take(self, interval_s: float, event: object, blob: bytes) -> None:
+    def _take(self, stale_after_s: float, event: object, blob: bytes) -> None:
         health, last = self._checker.latest.get(self.name), self.reading
         facts = health.facts if health else None
-        stale_after_s = 2 * interval_s + SAMPLE_SLACK_S
-        self.reading = next_telemetry(last, decode_sample(event, blob), facts, time.time(), stale_after_s)
+        self.reading = next_telemetry(last, decode_samples(event, blob), facts, time.time(), stale_after_s)
         # The first sample is held against the facts, since something may have changed between the two.
         if before := self._shape or (facts and device_states_of(facts)):
             self._shape = self.reading.shape

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clusterconsole.backends.core.errors import ClusterConsoleError
+from clusterconsole.backends.core.input_first import giving_way
 from clusterconsole.backends.telemetry.series import Devices, Point, thin
 
 
@@ -103,7 +104,7 @@ class SeriesStore:
 def _insert(database: sqlite3.Connection, step_s: int, nodes: Iterable[tuple[str, Sequence[Point]]]) -> None:
     ids: dict[Devices, int] = {}
     rows = []
-    for name, points in nodes:
+    for name, points in giving_way(nodes):
         steps = defaultdict(list)
         for point in points:
             steps[start_of(point.at, step_s)].append(point)

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from clusterconsole.backends.model.facts import IbPort, NodeFacts
+from clusterconsole.backends.model.memo import for_the_last_facts
 
 # Plain network cards look like RoCE adapters. A fabric has this many ports of one model at work, or fast ones.
 MIN_ROCE_PORTS = 3
@@ -19,6 +20,7 @@ _SWITCH_MANAGEMENT_GBPS = 100
 _FRONT_END = re.compile(r"mlx\d_an\d|mana_")
 
 
+@for_the_last_facts
 def fabric_ports(facts: NodeFacts) -> list[IbPort]:
     """Pick the ports that carry training traffic, including those that should and are down.
 

@@ -29,7 +29,7 @@ MEANINGS = {
     Activity.TRAINING: "new steps",
     Activity.STARTUP: "from each attempt's start to its first step",
     Activity.STALLED: "no progress",
-    Activity.RECOVERY: "from a failure to the next attempt's start",
+    Activity.RECOVERY: "from an attempt's failure or end to the next one's start",
     Activity.REDONE: "steps that an earlier attempt had made",
     Activity.UNKNOWN: "no recording, or one with no steps",
 }

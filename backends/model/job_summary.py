@@ -65,10 +65,10 @@ def refuse_foreign(job_id: str) -> None:
     """Raise `InputError` for a job that can only be watched."""
     if is_foreign_id(job_id):
         launcher, _, number = job_id.partition("-")
-        way = f"`scancel {number}`" if launcher == "slurm" else "whatever started it"
+        way = f"`scancel {number}`" if launcher == "slurm" else "what started it"
         raise InputError(
             f"job {job_id} was started some other way or by another user, so clusterconsole only watches it",
-            f"`why`, `logs` and `stacks` work on it. To end it, use {way}.",
+            f"`why` works on it, and `logs` and `stacks` if it is yours. It has no recording, and is ended with {way}.",
         )
 
 

@@ -88,13 +88,15 @@ class AgentClient(abc.ABC):
         call = protocol.read_facts(deadline_s=deadline_s, commands=commands, paths=paths, log_keywords=log_keywords)
         return decode(NodeFacts, await self._call(call, timeout_s))
 
-    async def listen_to_samples(self, interval_s: float, on_sample: Callable[[list[str], bytes], None]) -> None:
-        """Pass each telemetry sample to `on_sample`, until that raises or the node falls silent."""
-        await self._listen(protocol.stream_samples(interval_s=interval_s), on_sample)
+    async def listen_to_samples(
+        self, interval_s: float, batch: int, on_samples: Callable[[protocol.Samples, bytes], None]
+    ) -> None:
+        """Pass the telemetry to `on_samples`, up to `batch` at a time, until that raises or the node falls silent."""
+        await self._listen(protocol.stream_samples(interval_s=interval_s, batch=batch), on_samples)
 
-    def stream_samples(self, interval_s: float) -> EventStream[list[str]]:
+    def stream_samples(self, interval_s: float) -> EventStream[protocol.Samples]:
         """Give the telemetry samples one by one, for a reader that wants only a few."""
-        return self._stream(protocol.stream_samples(interval_s=interval_s), CALL_TIMEOUT_S)
+        return self._stream(protocol.stream_samples(interval_s=interval_s, batch=1), CALL_TIMEOUT_S)
 
     async def release_gpus(self, released: bool) -> None:
         """Make the agent keep the GPUs' driver closed between readings, or let it stay open again."""
@@ -153,12 +155,13 @@ class AgentClient(abc.ABC):
         python: str | None,
         kind: protocol.TargetKind,
         target: str,
+        script: str | None,
         log_dir: str | None,
         timeout_s: float,
     ) -> protocol.CommandTrial:
         """Try the job's directory, interpreter and script in its ranks' environment, without running the script."""
         call = protocol.try_command(
-            cwd=cwd, env=env, unset=unset, python=python, kind=kind, target=target, log_dir=log_dir
+            cwd=cwd, env=env, unset=unset, python=python, kind=kind, target=target, script=script, log_dir=log_dir
         )
         return await self._call(call, timeout_s)
 

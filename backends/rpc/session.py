@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ R = TypeVar("R")
 
 START_TIMEOUT_S = 30.0
 PING_INTERVAL_S = 10.0
+# Longer than the pause between two batches of samples, and shorter than that since the last ping.
+QUIET_S = 9.0
 # A node that is talking is alive. It is pinged only for its clock, and so that it hears from us.
 TALKING_PING_INTERVAL_S = 45.0
 MAX_NOISE_BYTES = 1024 * 1024
@@ -147,14 +150,16 @@ class NodeSession(AgentClient):
         return frame
 
     async def _start(self) -> None:
+        # The greeting travels right behind the agent, which saves a round trip.
         self._pipe.write(agent_payload())
-        self._tasks.append(asyncio.create_task(self._read_frames(await self._skip_noise())))
+        self._tasks.append(asyncio.create_task(self._read_frames()))
         sent_at = time.time()
         try:
             self.hello = await self._say_hello()
         except MalformedRecord as error:
             raise NodeDown(self.name, Step.AGENT, f"the node sent garbage: {error}") from error
-        self._note_clock(sent_at, self.hello.time)
+        # Most of that time went before the node read its clock. The first ping, which nothing waits for, is exact.
+        self.round_trip_s, self.clock_offset_s = 2 * (time.time() - sent_at), self.hello.time - time.time()
         self._tasks.append(asyncio.create_task(self._keep_alive()))
 
     async def _skip_noise(self) -> bytes:
@@ -175,9 +180,10 @@ class NodeSession(AgentClient):
             return NodeDown(self.name, Step.PYTHON, "no Python found" + (f" ({said})" if said else ""), advice)
         return NodeDown(self.name, Step.AGENT, f"the agent did not start: {said or f'exit code {exit_code}'}")
 
-    async def _read_frames(self, data: bytes) -> None:
+    async def _read_frames(self) -> None:
         reader = FrameReader()
         try:
+            data = await self._skip_noise()
             while True:
                 self._heard_at = time.monotonic()
                 for frame in reader.feed(data):
@@ -185,6 +191,8 @@ class NodeSession(AgentClient):
                 data = await self._pipe.read()
                 if not data:
                     break
+        except NodeDown as down:
+            self._fail(down)
         except WireError as error:
             self._fail(NodeDown(self.name, Step.AGENT, f"the node sent garbage: {error}"))
         else:
@@ -214,19 +222,18 @@ class NodeSession(AgentClient):
                 del self._waiting[request_id]
 
     async def _keep_alive(self) -> None:
-        asked_at = time.monotonic()
+        asked_at = -math.inf
         while True:
-            await asyncio.sleep(PING_INTERVAL_S)
             now = time.monotonic()
-            if now - self._heard_at < PING_INTERVAL_S / 2 and now - asked_at < TALKING_PING_INTERVAL_S:
-                continue
-            sent_at, asked_at = time.time(), now
-            try:
-                self._note_clock(sent_at, await self.ping())
-            except NodeError:
-                # A ping may queue behind log data on a slow line; only silence means that the node is gone.
-                if self._heard_at < asked_at:
-                    self._fail(NodeDown(self.name, Step.CONNECTION, f"no answer for {PING_TIMEOUT_S:g} s"))
+            if now - self._heard_at >= QUIET_S or now - asked_at >= TALKING_PING_INTERVAL_S:
+                sent_at, asked_at = time.time(), now
+                try:
+                    self._note_clock(sent_at, await self.ping())
+                except NodeError:
+                    # A ping may queue behind log data on a slow line; only silence means that the node is gone.
+                    if self._heard_at < asked_at:
+                        self._fail(NodeDown(self.name, Step.CONNECTION, f"no answer for {PING_TIMEOUT_S:g} s"))
+            await asyncio.sleep(PING_INTERVAL_S)
 
     def _note_clock(self, sent_at: float, node_time: object) -> None:
         round_trip_s = time.time() - sent_at

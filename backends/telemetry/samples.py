@@ -49,7 +49,7 @@ class IbSample(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """One event of the `stream_samples` stream. Most nodes are out of view, so it is unpacked on demand."""
+    """One reading of a node's load. Most nodes are out of view, so it is unpacked on demand."""
 
     devices: tuple[str, ...]
     gpu_count: int
@@ -142,30 +142,37 @@ class NodeTelemetry(NamedTuple):
     errors: Sequence[int]
 
 
-def decode_sample(event: Any, blob: bytes) -> Sample:
-    """Check an event of the telemetry stream and wrap it. Raises `MalformedRecord`."""
-    if type(event) is not list or not {str}.issuperset(map(type, event)):
-        raise MalformedRecord("malformed Sample: expected the names of devices")
-    gpu_count = count_gpus(blob, len(event))
-    if gpu_count is None:
+def decode_samples(event: Any, blob: bytes) -> list[Sample]:
+    """Check an event of the telemetry stream, and give its samples, oldest first. Raises `MalformedRecord`."""
+    devices, count = (event.get("devices"), event.get("count")) if type(event) is dict else (None, None)
+    if type(devices) is not list or not {str}.issuperset(map(type, devices)) or type(count) is not int or count < 1:
+        raise MalformedRecord("malformed Sample: expected the names of devices, and a count")
+    size, rest = divmod(len(blob), count)
+    gpu_count = count_gpus(blob[:size], len(devices))
+    if rest or gpu_count is None:
         raise MalformedRecord("malformed Sample: expected whole rows of numbers")
-    return Sample(tuple(event), gpu_count, blob)
+    names = tuple(devices)
+    return [Sample(names, gpu_count, blob[start : start + size]) for start in range(0, len(blob), size)]
 
 
 def next_telemetry(
-    last: NodeTelemetry | None, sample: Sample, facts: NodeFacts | None, at: float, stale_after_s: float
+    last: NodeTelemetry | None, samples: Sequence[Sample], facts: NodeFacts | None, at: float, stale_after_s: float
 ) -> NodeTelemetry:
-    """Work out a node's telemetry from a new sample, carrying on the history of the `last`."""
-    # This runs a thousand times a second, so it works on the raw numbers, in which unknown is negative.
-    gpu_columns, port_columns = sample.split(unpack_raw(sample.blob))
-    busy, used, temperatures, power, lost, clock = gpu_columns
-    port_numbers, active, received, sent, errors, *_ = port_columns
-    devices = sample.gpu_count, sample.devices, port_numbers
-    if last and last.capacities.facts is facts and last.capacities.devices == devices:
-        capacities = last.capacities
-    else:
-        named = Devices(sample.gpu_count, tuple(f"{port.device}:{port.port}" for port in sample.ib))
-        capacities = _Capacities(facts, devices, *_capacities(facts, sample), named)
+    """Work out a node's telemetry from the samples that have come together, carrying on the history of the `last`."""
+    # This reads a thousand samples a second, so it works on the raw numbers, in which unknown is negative.
+    readings = [sample.split(unpack_raw(sample.blob)) for sample in samples]
+    capacities = _capacities(last.capacities if last else None, samples[-1], readings[-1][1][0], facts)
+    # The samples share the time since the last one, unless that was a silence.
+    since = last.at if last and last.at < at < last.stale_at else at - len(samples)
+    step_s = (at - since) / len(samples)
+    errors = last.errors if last and last.capacities.named == capacities.named else readings[0][1][4]
+    points = []
+    for place, (gpu_columns, port_columns) in enumerate(readings, 1 - len(readings)):
+        busy, used, temperatures, power, lost, clock = gpu_columns
+        _, active, received, sent, counts, _, _ = port_columns
+        packed = pack((busy, temperatures, power, used, clock, sent, received, _new_errors(errors, counts)))
+        points.append(Point(since, at + place * step_s, capacities.named, packed))
+        since, errors = points[-1].at, counts
     loads, sending = _known(busy), _known(sent)
     hottest, most_used = max(temperatures, default=-1), max(used, default=0)
     summary = NodeSummary(
@@ -176,12 +183,8 @@ def next_telemetry(
         _mean_pct(sent, capacities.line_bytes_per_s),
     )
     states = DeviceStates([flag > 0 for flag in lost], active.count(1), most_used > IN_USE_BYTES)
-    new_errors = _new_errors(last.errors if last and last.capacities.named == capacities.named else errors, errors)
-    packed = pack((busy, temperatures, power, used, clock, sent, received, new_errors))
-    # A sample stands for the time since the last one, unless that was a silence.
-    since = last.at if last and last.at < at < last.stale_at else at - 1
-    history = (*_of_the_last_minute(last.history if last else (), at), Point(since, at, capacities.named, packed))
-    return NodeTelemetry(sample, summary, states, at, at + stale_after_s, history, capacities, errors)
+    history = (*_of_the_last_minute(last.history if last else (), at), *points)
+    return NodeTelemetry(samples[-1], summary, states, at, at + stale_after_s, history, capacities, errors)
 
 
 def _known(numbers: Sequence[int]) -> Sequence[int]:
@@ -195,6 +198,8 @@ def _mean_pct(parts: Sequence[int], wholes: Sequence[float | None]) -> float | N
 
 def _new_errors(before: Sequence[int], now: Sequence[int]) -> Sequence[int]:
     """A count that went down has started anew, with a new agent."""
+    if before == now and min(now, default=0) >= 0:
+        return (0,) * len(now)
     return [-1 if old < 0 else new - old if new >= old else new for old, new in zip(before, now, strict=True)]
 
 
@@ -248,10 +253,21 @@ def _is_in_use(used_bytes: _Column) -> bool:
     return (_highest(used_bytes) or 0) > IN_USE_BYTES
 
 
-def _capacities(facts: NodeFacts | None, sample: Sample) -> tuple[list[int | None], list[float]]:
+def _capacities(
+    last: _Capacities | None, sample: Sample, port_numbers: Sequence[int], facts: NodeFacts | None
+) -> _Capacities:
+    devices = sample.gpu_count, sample.devices, port_numbers
+    if last and last.facts is facts and last.devices == devices:
+        return last
+    ports = sample.ib
+    named = Devices(sample.gpu_count, tuple(f"{port.device}:{port.port}" for port in ports))
     memory_bytes = {gpu.index: gpu.memory_total_bytes for gpu in facts.gpus} if facts else {}
     rates_gbps = {(port.device, port.port): port.rate_gbps for port in facts.ib} if facts else {}
-    return (
+    return _Capacities(
+        facts,
+        devices,
         [memory_bytes.get(index) for index in range(sample.gpu_count)],
-        [max(0, rates_gbps.get((port.device, port.port)) or 0) * 1e9 / 8 for port in sample.ib],
+        [max(0, rates_gbps.get((port.device, port.port)) or 0) * 1e9 / 8 for port in ports],
+        # Points compare their devices, which is quick while they are one object.
+        last.named if last and last.named == named else named,
     )

@@ -104,7 +104,7 @@ def thin(points: Sequence[Point]) -> Point:
     if len(points) == 1:
         return last
     devices = last.devices
-    columns = _known(_columns(points, range(devices.width)))
+    columns = _known_columns(points, range(devices.width))
     thinned = _summed_up(Metric.UTIL, columns)
     for metric in (Metric.TEMP, Metric.ERRORS):
         places = devices.places(metric)
@@ -114,7 +114,7 @@ def thin(points: Sequence[Point]) -> Point:
 
 def summary(points: Sequence[Point], metric: Metric) -> list[int | None]:
     """Give what `thin` would for one metric, without the work of the others."""
-    return _values(metric, _summed_up(metric, _known(_columns(points, points[-1].devices.places(metric)))))
+    return _values(metric, _summed_up(metric, _known_columns(points, points[-1].devices.places(metric))))
 
 
 def peaks(points: Sequence[Point], metric: Metric) -> list[int | None]:
@@ -153,8 +153,12 @@ def _columns(points: Sequence[Point], places: range) -> list[Sequence[int]]:
     return list(zip(*[unpack(point.packed) for point in points if point.devices == devices], strict=True))
 
 
-def _known(columns: list[Sequence[int]]) -> list[Sequence[int]]:
+def _known_columns(points: Sequence[Point], places: range) -> list[Sequence[int]]:
     """Leave out what is unknown. A column with nothing else keeps one such number."""
+    columns = _columns(points, places)
+    # Only a negative number has the top bit of its second byte set, and bytes are searched far sooner than numbers.
+    if b"".join([point.packed for point in points])[1::2].isascii():
+        return columns
     return [
         column if least >= 0 else [number for number in column if number >= 0] or [_UNKNOWN]
         for column, least in zip(columns, map(min, columns), strict=True)

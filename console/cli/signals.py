@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from clusterconsole.backends.api import operations
 from clusterconsole.backends.api.backend import Backend
+from clusterconsole.backends.api.pacer import Pacer
 from clusterconsole.console.cli.printer import Printer
 
 T = TypeVar("T")
@@ -61,13 +62,15 @@ class Watching:
         self._task: asyncio.Future[Any] | None = None
 
     @classmethod
-    def main(cls, watch: Callable[[Watching], Awaitable[int]], *, as_json: bool, paths: bool = False) -> int:
-        """Run `watch` on a new event loop, and give the exit code."""
+    def main(
+        cls, watch: Callable[[Watching], Awaitable[int]], *, as_json: bool, paths: bool = False, paced: bool = False
+    ) -> int:
+        """Run `watch` on a new event loop, and give the exit code. A `paced` loop trades a little delay for CPU."""
 
         async def run() -> int:
             return await cls(as_json, paths)._run(watch)
 
-        return asyncio.run(run())
+        return Pacer().run(run()) if paced else asyncio.run(run())
 
     async def _run(self, watch: Callable[[Watching], Awaitable[int]]) -> int:
         code = 1

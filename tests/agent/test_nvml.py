@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from clusterconsole.backends.agent import protocol
 from clusterconsole.backends.health.result import NodeStatus
-from clusterconsole.backends.telemetry.samples import decode_sample
+from clusterconsole.backends.telemetry.samples import decode_samples
 from tests.support.hardware import Machine, cluster_of, problems, result, survey, unknowns
 from tests.support.tools import need_program, need_python36
 from tests.support.waiting import eventually, is_alive
@@ -198,8 +197,8 @@ async def test_a_hung_child_ends_even_if_its_agent_is_killed(node):
     node.set(hang=1)
     async with cluster_of([node]) as cluster:
         session = await cluster.pool.session("n1")
-        async with contextlib.aclosing(session._stream(protocol.stream_samples(interval_s=1), 30)) as samples:
-            assert decode_sample(*await anext(samples)).memory_total_bytes == 64 << 30
+        async with contextlib.aclosing(session.stream_samples(1)) as samples:
+            assert decode_samples(*await anext(samples))[0].memory_total_bytes == 64 << 30
             await eventually(node.events)
             os.kill(session.hello.pid, signal.SIGKILL)
             await eventually(lambda: not is_alive(node.events()[0][1]))
@@ -221,10 +220,10 @@ async def test_nvml_stays_open_only_while_gpus_are_at_work_and_not_released(node
         (process,) = (await look(cluster)).facts.gpus[1].processes
         assert (process.pid, process.user, process.job, process.orphaned) == (4242, "root", "j1", False)
         session = await cluster.pool.session("n1")
-        async with contextlib.aclosing(session._stream(protocol.stream_samples(interval_s=0.02), 30)) as samples:
+        async with contextlib.aclosing(session.stream_samples(0.02)) as samples:
 
             async def is_busy():
-                return [gpu.utilization_pct for gpu in decode_sample(*await anext(samples)).gpus] == [0, 90]
+                return [gpu.utilization_pct for gpu in decode_samples(*await anext(samples))[0].gpus] == [0, 90]
 
             await eventually(is_busy)
             await eventually(node.is_open)

@@ -17,7 +17,7 @@ from clusterconsole.backends.health.checks.base import CheckInput
 from clusterconsole.backends.health.evaluate import node_status, run_checks
 from clusterconsole.backends.health.result import NodeHealth
 from clusterconsole.backends.model.facts import NodeFacts
-from clusterconsole.backends.telemetry.samples import decode_sample
+from tests.support.fleets import one_sample
 from tests.support.hardware import PORTS, Machine, problems, result, unknowns
 
 XID_79 = "NVRM: Xid (PCI:0000:10:00): 79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
@@ -230,14 +230,14 @@ def test_telemetry_gives_rates_in_bytes_and_new_errors(machine, agent, monkeypat
     efa, mlx = f"{PORTS}/rdmap16s0/ports/1/hw_counters", f"{PORTS}/mlx5_0/ports/1/counters"
     machine.write_all({f"{efa}/tx_bytes": "0", f"{mlx}/symbol_error": "7", f"{mlx}/port_rcv_data": "9"})
     sampler = telemetry.Sampler(agent)
-    first = decode_sample(*sampler.take())
+    first = one_sample(*sampler.take())
     assert (first.cpu_pct, first.ib[0].tx_bytes_per_s, first.memory_used_bytes) == (None, None, 32 << 30)
     machine.write_all(
         {f"{efa}/tx_bytes": str(10**12), f"{mlx}/port_xmit_data": str(10**12), f"{mlx}/symbol_error": "10"}
     )
     machine.write_all({f"{mlx}/port_rcv_data": "0", "/proc/stat": "cpu  175 0 100 825 0 0 0 0 0 0\n"})
     clock.monotonic = lambda: 100 + telemetry.ERRORS_INTERVAL_S
-    second = decode_sample(*sampler.take())
+    second = one_sample(*sampler.take())
     words, in_bytes = second.ib
     assert (second.cpu_pct, words.new_errors, words.rx_bytes_per_s, in_bytes.new_errors) == (75, 3, None, None)
     assert [port.tx_bytes_per_s * telemetry.ERRORS_INTERVAL_S for port in second.ib] == [4 * 10**12, 10**12]

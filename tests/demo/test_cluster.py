@@ -1,6 +1,9 @@
 """The simulated cluster: what its nodes answer, and that it leaves nothing behind."""
 
+import contextlib
 import os
+import re
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +37,15 @@ async def main(demo):
 with DemoCluster(1, pathlib.Path(sys.argv[1]), faults=False) as demo:
     asyncio.run(main(demo))
 """
+
+
+def test_logins_to_one_node_do_not_count_against_another(make_demo):
+    demo = make_demo(32)
+    port = int(re.search(r"Port (\d+)", demo.layout.ssh_config.read_text())[1])
+    with contextlib.ExitStack() as stack:
+        for node in demo_nodes(32) * 4:
+            waiting = stack.enter_context(socket.create_connection((node.address, port), timeout=60))
+            assert waiting.recv(4) == b"SSH-"
 
 
 async def test_the_real_checks_find_the_opening_faults_and_nothing_else(make_demo):

@@ -6,15 +6,17 @@ import re
 import shutil
 import subprocess
 import urllib.request
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from clusterconsole.backends.core.paths import config_dir
 from clusterconsole.backends.fleet.changes import DOWN_AFTER_S, NodeChanges
-from clusterconsole.backends.fleet.prometheus import METRICS, FleetCollector
+from clusterconsole.backends.fleet.metrics_server import serving
+from clusterconsole.backends.fleet.prometheus import METRICS, exposition
 from clusterconsole.backends.fleet.state import FleetState
 from clusterconsole.backends.health.result import CheckResult, CheckStatus
 from clusterconsole.backends.history.store import UNREACHABLE_PROBLEM
@@ -56,9 +58,10 @@ def test_what_is_not_seen_has_no_sample_and_a_nodes_text_stays_text():
     hostile = dataclasses.replace(FACTS.gpus[0], name='x"} 1\nclusterconsole_node_up{node="fake"} 1\\')
     nodes = node("up", facts=dataclasses.replace(FACTS, gpus=(hostile,))), node("down", error="gone"), node("stale")
     readings = {"up": reading(util=50, temp=70), "down": reading(), "stale": reading(age_s=10**10)}
-    registry = CollectorRegistry()
-    registry.register(FleetCollector(lambda: fleet_of(*nodes, readings=readings)))
-    found = samples_of(generate_latest(registry).decode())
+    found = samples_of(exposition(fleet_of(*nodes, readings=readings)).decode())
+    assert {(name, tuple(labels)) for name, labels, _ in found} <= {(name, of[0]) for name, of in METRICS.items()}
+    (model,) = [labels["model"] for name, labels, _ in found if name == "gpu_info" and labels["node"] == "up"]
+    assert model == hostile.name.replace("\n", " ")
     up = {labels["node"]: value for name, labels, value in found if name == "node_up"}
     assert up == {"up": 1, "down": 0, "stale": 1}
     assert ("gpu_utilization_ratio", {"node": "up", "gpu": "3"}, 0.5) in found
@@ -76,6 +79,22 @@ def test_the_manual_names_every_metric():
 def test_bad_flags_are_named(cli, flags):
     result = cli("monitor", "-w", "localhost", *flags)
     assert (result.returncode, flags[0] in result.stderr, "secret" in result.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "accepted", "answer"),
+    [
+        ("GET", "/metrics", "gzip;q=0.5, br", (200, "gzip", True)),
+        ("GET", "/metrics", "gzip;q=0, br", (200, None, True)),
+        ("HEAD", "/metrics", "identity", (200, None, False)),
+        ("HEAD", "/favicon.ico", "identity", (404, None, False)),
+    ],
+)
+def test_ordinary_requests_are_answered(method, path, accepted, answer):
+    with serving(FleetState, "127.0.0.1", 0) as port, closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request(method, path, headers={"Accept-Encoding": accepted})
+        reply = connection.getresponse()
+        assert (reply.status, reply.headers["Content-Encoding"], bool(reply.read())) == answer
 
 
 def fetch(url):

@@ -125,6 +125,7 @@ def test_a_script_can_watch_a_job_and_cannot_harm_it(ranks, monkeypatch):
             with pytest.raises(InputError, match="only watches it"):
                 action()
         ranks[1].send_signal(signal.SIGSTOP)
+        os.waitpid(ranks[1].pid, os.WUNTRACED)
         stopped = job.why()
         assert (stopped.state, stopped.rank) == ("running", 1) and f"kill -CONT {ranks[1].pid}" in stopped.advice
         ranks[1].send_signal(signal.SIGCONT)
@@ -175,6 +176,7 @@ async def test_another_users_job_shows_with_its_owner_and_gpus(make_demo):
         assert console.app.fleet.nodes["gpu02"].job_on(5).owner == "ops"
         await console.press("4")
         await console.sees(job.id, "Its 16 ranks run")
+        assert "launch anew" not in console.text
         await console.press("K")
         await console.told("only watches it")
         await console.press("enter")

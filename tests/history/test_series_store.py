@@ -84,7 +84,7 @@ async def test_the_stored_and_the_last_minute_join_with_no_second_twice_or_missi
     recording, reading, fleet = Recording(), None, FleetState()
     for second in range(1, 96):
         ports = [("mlx5_0", 1, 1, 0, 0, second)]
-        reading = next_telemetry(reading, sample(ports=ports), FACTS, START + second, 5)
+        reading = next_telemetry(reading, [sample(ports=ports)], FACTS, START + second, 5)
         fleet = dataclasses.replace(fleet, readings={"a": reading}, at=START + second)
         if second % 13 == 0:
             await recording.write(fleet)

@@ -15,7 +15,7 @@ from clusterconsole.backends.hosts.host import Host, Selection
 from clusterconsole.backends.model.facts import Gpu, IbPort, NodeFacts
 from clusterconsole.backends.model.job_status import JobState
 from clusterconsole.backends.settings import Settings
-from clusterconsole.backends.telemetry.samples import combined, decode_sample, next_telemetry
+from clusterconsole.backends.telemetry.samples import combined, decode_samples, next_telemetry
 from clusterconsole.backends.transport.target import TransportOptions
 
 GIB = 2**30
@@ -47,14 +47,19 @@ def sample(host=(None, None, None), gpus=(), ports=()):
     """From rows as an agent sends them. A port's row starts with its device, and may leave out its counters."""
     gpus = [(*gpu, None)[:6] for gpu in gpus]
     ports = [(*port, None, None)[:8] for port in ports]
-    return decode_sample([port[0] for port in ports], pack_rows([host, *gpus, *(port[1:] for port in ports)]))
+    return one_sample([port[0] for port in ports], pack_rows([host, *gpus, *(port[1:] for port in ports)]))
+
+
+def one_sample(devices, blob):
+    (decoded,) = decode_samples({"devices": devices, "count": 1}, blob)
+    return decoded
 
 
 def reading(util=0, temp=35, *, age_s=0.0, last=None):
     gpus = [(util, util * GIB * 3 // 4, temp, 70 + 6 * util, 0)] * 8
     ports = [(f"mlx5_{n}", 1, 1, util * 300_000_000, util * 300_000_000, 0) for n in range(8)]
     return next_telemetry(
-        last, sample((5, GIB, 8 * GIB), gpus, ports), FACTS, time.time() - age_s, 0 if age_s else 3600
+        last, [sample((5, GIB, 8 * GIB), gpus, ports)], FACTS, time.time() - age_s, 0 if age_s else 3600
     )
 
 
@@ -70,7 +75,7 @@ def watched(seconds=40, *, util=90, temp=65, sent_gbps=250, errors=0, facts=FACT
         gpus = [(load, 0, at(temp, n, second), 70 + 6 * (load or 0), 0, 1980) for n, load in enumerate(loads)]
         rates = [at(sent_gbps, n, second) * 125_000_000 for n in range(len(facts.ib))]
         ports = [(f"mlx5_{n}", 1, 1, rate, rate, at(errors, n, second)) for n, rate in enumerate(rates)]
-        last = next_telemetry(last, sample((5, GIB, 8 * GIB), gpus, ports), facts, end - seconds + 1 + second, 3600)
+        last = next_telemetry(last, [sample((5, GIB, 8 * GIB), gpus, ports)], facts, end - seconds + 1 + second, 3600)
     return last
 
 

@@ -42,6 +42,22 @@ SPEC = LaunchSpec(
     ),
 )
 
+NOW = 1_800_000_000.0
+
+# By the screen's name: the keys that lead to it, with what shows after each burst of them.
+ROUTES = {
+    "fleet": [("", "gpu06")],
+    "health": [("2", "Xid 48")],
+    "node": [("\r", "mlx5_7")],
+    "matrix": [("V", "USERS")],
+    "charts": [("V", "USERS"), ("\r", "TEMPERATURE")],
+    "launch": [("3", "Ready")],
+    "jobs": [("4", "goodput")],
+    "job": [("4", "finetune"), ("\r", "end of log")],
+    "foreign_job": [("4", "finetune"), ("j\r", "end of log")],
+    "logfile": [("4", "finetune"), ("ltrain.log\r", "end of log"), ("/loss 2.[12]\r", "match 1 of")],
+}
+
 
 def fleet():
     now = time.time()

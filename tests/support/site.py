@@ -91,8 +91,8 @@ class Site:
     def job_folder(self, host, job_id, attempt=0):
         return self.lab.home(host) / ".local/state/clusterconsole/jobs" / host / f"{job_id}.{attempt}"
 
-    def supervisor(self, host, job_id):
-        return json.loads((self.job_folder(host, job_id) / "status.json").read_text())["supervisor"]
+    def supervisor(self, host, job_id, attempt=0):
+        return json.loads((self.job_folder(host, job_id, attempt) / "status.json").read_text())["supervisor"]
 
     def processes(self, host=None, label=""):
         """Whatever descends from a login to this lab's nodes, however it detached itself: pid and command line."""

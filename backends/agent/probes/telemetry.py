@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import protocol
 from ..request import Request, StreamRequest, implements, streams
-from ..sample import pack_rows
+from ..sample import Batch, pack_rows
 from ..system import System
 from . import ib
 from .gpus import GpuReader
@@ -26,12 +26,12 @@ _NO_READING: "list[int | None]" = [None, None, None, None, 0, None]
 
 
 @streams(protocol.stream_samples)
-def samples(request: "StreamRequest[list[str]]", interval_s: float) -> None:
-    """Send a sample of the node's load every `interval_s`, until the request is cancelled."""
-    sampler = request.shared(Sampler)
+def samples(request: "StreamRequest[protocol.Samples]", interval_s: float, batch: int) -> None:
+    """Sample the node's load every `interval_s`, and send `batch` samples at a time, until the request is cancelled."""
+    sampler, held = request.shared(Sampler), Batch(batch, request.emit)
     while not request.cancelled.is_set():
         began = time.monotonic()
-        request.emit(*sampler.take())
+        held.add(*sampler.take())
         request.cancelled.wait(max(0, began + interval_s - time.monotonic()))
 
 

@@ -104,8 +104,8 @@ class ForeignJobs:
         await asyncio.gather(*map(self._judge, due))
 
     def summaries(self) -> list[JobSummary]:
-        """List the jobs that run, and those of the user's that were seen before."""
-        found = [self.with_load(_summary(job, JobState.RUNNING), job.gpus) for job in self.running.values()]
+        """List the jobs that run, and those of the user's that were seen before. `with_load` can add to the first."""
+        found = [_summary(job, JobState.RUNNING) for job in self.running.values()]
         for each in self._remembered():
             summary = _summary(each.job, JobState.UNKNOWN)
             if verdict := each.verdict:

@@ -29,4 +29,4 @@ def monitor_command(nodes: NodeOptions, listen: str | None, notify: str | None, 
                     watching.printer.message(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {notice.text}")
         return 0
 
-    return Watching.main(watch, as_json=False)
+    return Watching.main(watch, as_json=False, paced=True)
