@@ -4,6 +4,7 @@ The stub executes this file's text, so it may import nothing of ours.
 """
 
 import importlib.machinery
+import marshal
 import os
 import re
 import sys
@@ -19,9 +20,12 @@ STUB = "import sys,zlib;b=sys.stdin.buffer.read(int(sys.argv[1]));exec(zlib.deco
 
 class _BundleImporter:
     def __init__(self, archive: bytes) -> None:
-        self.archive = archive
-        entries = zlib.decompress(archive).decode("utf-8").split("\0")
+        reader = zlib.decompressobj()
+        entries = reader.decompress(archive).decode("utf-8").split("\0")
         self.sources = dict(zip(entries[::2], entries[1::2]))
+        self.archive = archive[: len(archive) - len(reader.unused_data)]
+        # What this process or its parent has compiled, marshalled, by path. Compiling is half of the time to start.
+        self.compiled: "dict[str, bytes]" = marshal.loads(reader.unused_data) if reader.unused_data else {}
 
     def path_of(self, module: str) -> "str | None":
         if module != PACKAGE and not module.startswith(PACKAGE + "."):
@@ -42,7 +46,12 @@ class _BundleImporter:
 
     def exec_module(self, module: types.ModuleType) -> None:
         path = str(self.path_of(module.__name__))
-        exec(compile(self.sources[path], PACKAGE + "/" + path, "exec"), vars(module))
+        if path in self.compiled:
+            code = marshal.loads(self.compiled[path])
+        else:
+            code = compile(self.sources[path], PACKAGE + "/" + path, "exec")
+            self.compiled[path] = marshal.dumps(code)
+        exec(code, vars(module))
 
 
 def boot(received: bytes, entry: str) -> None:
@@ -65,6 +74,11 @@ def payload(entry: str) -> bytes:
     bundle = _bundle()
     archive: bytes = bundle.archive
     return zlib.compress(f"{bundle.sources['loader.py']}\nboot(b, {entry!r})\n".encode("utf-8")) + archive
+
+
+def child_payload(entry: str) -> bytes:
+    """Build a `payload` for this very interpreter, which can also run what this process has compiled."""
+    return payload(entry) + marshal.dumps(_bundle().compiled.copy())
 
 
 def _bundle() -> Any:

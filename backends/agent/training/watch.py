@@ -94,11 +94,12 @@ class TrainingWatch:
         if record.rank == logfile.NO_RANK or record.kind not in (logfile.OUTPUT, logfile.EXIT):
             return
         data = self._unfinished.get(record.rank, b"") + (record.data if record.kind == logfile.OUTPUT else b"\n")
-        lines, _, rest = data.replace(b"\r", b"\n").rpartition(b"\n")
-        self._unfinished[record.rank] = rest[:LINE_BYTES]
-        if lines:
+        data = data.replace(b"\r", b"\n")
+        end = data.rfind(b"\n") + 1
+        self._unfinished[record.rank] = data[end : end + LINE_BYTES]
+        if end > 1:
             with contextlib.suppress(Exception):
-                self._scan(record, lines + b"\n")
+                self._scan(record, data[:end])
 
     def catch_up(self) -> None:
         """Read the newest line that may hold a step. Call it now and then: such lines are too many to read each."""
