@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -23,7 +24,14 @@ from clusterconsole.backends.diagnosis.stragglers import pace
 from clusterconsole.backends.diagnosis.verdict import Confidence, Verdict
 from clusterconsole.backends.health.result import NodeHealth
 from clusterconsole.backends.hosts.nodeset import fold
-from clusterconsole.backends.model.job_status import Ending, JobState, JobStatus, NodeJobStatus, RankStatus
+from clusterconsole.backends.model.job_status import (
+    CLOCK_ERROR_S,
+    Ending,
+    JobState,
+    JobStatus,
+    NodeJobStatus,
+    RankStatus,
+)
 
 # Before a job is flagged, `why` names an awaited rank once the pause is this long, and twice any pause before it.
 SHORTEST_STALL_S = 3.0
@@ -230,14 +238,20 @@ def weigh(
     warnings: Sequence[str] = (),
 ) -> Verdict:
     """Give the verdict on a failed or stalled job, from what its nodes gave. It reads no file and asks no node."""
+    hung_ranks = (rank for node_job in job.node_jobs if node_job.ending is Ending.HUNG for rank in node_job.ranks)
+    timed_out_at = min((rank.signalled_at for rank in hung_ranks if rank.signalled_at), default=math.inf)
     ranks = tuple(
-        analyze_rank(node_job.node, _as_seen(node_job, rank), node_logs[node_job.node], signatures)
+        analyze_rank(node_job.node, _as_seen(node_job, rank, timed_out_at), node_logs[node_job.node], signatures)
         for node_job in job.node_jobs
         for rank in node_job.ranks
     )
     return judge(JobEvidence(job, signatures, ranks, node_logs, healths, earlier, time.time()), warnings)
 
 
-def _as_seen(node_job: NodeJobStatus, rank: RankStatus) -> RankStatus:
-    """A node that goes down may kill its ranks first, so the last that we saw of a silent one proves nothing."""
+def _as_seen(node_job: NodeJobStatus, rank: RankStatus, timed_out_at: float) -> RankStatus:
+    """Take away an exit that says nothing of the rank."""
+    # Each node ends a hung job once it has kept its stacks, and ranks on the later ones may die of their peers' end.
+    if rank.ended_at and rank.ended_at >= timed_out_at - CLOCK_ERROR_S:
+        rank = dataclasses.replace(rank, signalled_at=min(timed_out_at, rank.signalled_at or math.inf))
+    # A node that goes down may kill its ranks first, so the last that we saw of a silent one proves nothing.
     return dataclasses.replace(rank, exit_code=None) if node_job.error and rank.exit_code else rank

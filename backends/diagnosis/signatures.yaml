@@ -472,7 +472,7 @@ signatures:
     match: ['No locks available', 'FileSystem does not appear to support flock', 'unable to lock file, errno']
   - cause: storage-io-error
     title: found its file system read-only
-    advice: Write somewhere else (HOME, HF_HOME, TMPDIR). If it was writable before, the kernel log says why it is not.
+    advice: Write somewhere else (HOME, HF_HOME, TMPDIR), or take :ro off its --mount. If it was writable before, the kernel log says why it is not.
     match: ['Read-only file system']
 
   - cause: shared-cache-race
@@ -976,6 +976,7 @@ signatures:
     advice: >-
       Install it on every node, or activate its environment there: a shell over SSH has another PATH, PYTHONPATH and
       LD_LIBRARY_PATH. `launch --dry-run` shows each node's; set them with --python or --venv-script.
+      With --setup, see that it installs this too.
     match:
       - 'No module named'
       - 'Ninja is required to load'
@@ -1066,7 +1067,7 @@ signatures:
   - cause: missing-file
     class: config
     title: could not find a file
-    advice: Check the path, and the directory that it is relative to. If only some nodes fail, it is not shared or not mounted there.
+    advice: Check the path, and the directory that it is relative to. If only some nodes fail, it is not shared or not mounted there. A container sees it only through --mount.
     match: ["can't open file", 'FileNotFoundError', '\[Errno 2\] No such file or directory']
   - cause: missing-file
     exit_code: 127

@@ -183,7 +183,8 @@ def _slow_warnings(slow: Sequence[SlowRank]) -> list[str]:
         by_place[rank.where].append(rank)
     return [
         f"{name_ranks(each.rank for each in some)} on {fold({each.node for each in some})}: steadily slower than the "
-        f"others, which wait {some[0].late_ms:.0f} ms for it each time; the time goes to {where}"
+        f"others, which wait {some[0].late_ms:.0f} ms for it each time; "
+        + ("no place in its code stands out" if where == SPREAD else f"the time goes to {where}")
         for where, some in list(by_place.items())[:MAX_WARNINGS]
     ]
 

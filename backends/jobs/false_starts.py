@@ -24,6 +24,10 @@ _BEFORE_THE_RANKS = (Ending.SUPERVISOR_LOST, Ending.REBOOTED)
 
 def is_false_start(status: JobStatus) -> bool:
     """Say whether a failed attempt's ranks never started on some node."""
+    endings = {node_job.ending for node_job in status.node_jobs} - {None}
+    # The node that failed told its peers before they were committed, and has been out of reach since.
+    if endings == {Ending.PEER_FAILED} and not any(rank.pid for each in status.node_jobs for rank in each.ranks):
+        return True
     return any(
         node_job.ending is Ending.NEVER_STARTED
         or (node_job.ending in _BEFORE_THE_RANKS and not any(rank.pid for rank in node_job.ranks))

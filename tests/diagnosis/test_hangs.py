@@ -6,7 +6,7 @@ from clusterconsole.backends.agent.progress.monitor import stalled_for
 from clusterconsole.backends.diagnosis.judge import is_stalled
 from clusterconsole.backends.jobs.evidence import explain
 from clusterconsole.backends.model.job_status import Ending, JobState
-from tests.diagnosis.evidence import Rank, hooked, make_job, traceback, verdict_on, watchdog
+from tests.diagnosis.evidence import PEER_CLOSED, TEARDOWN_AT, Rank, hooked, make_job, traceback, verdict_on, watchdog
 
 WAITING = Rank(exit=None, progress=hooked(21, waiting=True, line=60))
 
@@ -70,6 +70,18 @@ def test_who_stands_out(ranks, rank, cause):
 def test_a_job_ended_for_hanging_has_the_cause_that_the_watchdog_would_give(ranks, rank, cause):
     verdict = verdict_on(*ranks, node_jobs={node: {"ending": Ending.HUNG} for node in ("n0", "n1")})
     assert (verdict.state, verdict.cause, verdict.rank, verdict.exit_code) == ("failed", cause, rank, 1)
+
+
+@pytest.mark.parametrize("ending", [Ending.HUNG, Ending.RANK_FAILED], ids=["keeping its stacks", "not yet told"])
+def test_a_rank_that_dies_of_the_end_of_a_hung_job_on_another_node_does_not_hide_the_hang(ending):
+    endings = {"n0": {"ending": ending}, "n1": {"ending": Ending.HUNG}}
+    victim = Rank(PEER_CLOSED, at=TEARDOWN_AT + 0.3, progress=WAITING.progress)
+    verdict = verdict_on(victim, live(20), node_jobs=endings)
+    assert (verdict.cause, verdict.rank, verdict.timed_out) == ("rank-stalled", 1, True)
+
+    earlier = Rank(traceback("ValueError: bad batch"), at=TEARDOWN_AT - 1)
+    verdict = verdict_on(earlier, live(20), node_jobs=endings)
+    assert (verdict.cause, verdict.rank, verdict.timed_out) == ("python-exception", 0, False)
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,28 @@ def test_a_detached_job_succeeds_once_all_of_the_deciding_role_has(make_site):
     )
 
 
+# Told to end, it leaves a line of short-lived processes, as a launcher that shuts down its services does.
+FORKS_AS_IT_ENDS = """
+def shut_down(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    until = time.monotonic() + 1
+    while time.monotonic() < until and not os.fork():
+        pass
+    os._exit(0)
+signal.signal(signal.SIGTERM, shut_down)
+ready(); wait_for("pid.0.0" if role == "head" else "never")
+"""
+
+
+@pytest.mark.slow
+def test_what_a_worker_starts_as_we_end_it_was_not_left_behind(make_site):
+    site = make_site(2)
+    job_file(site, FORKS_AS_IT_ENDS, workers=1)
+    result = site.run("launch", "--job", "job.yaml")
+    assert result.returncode == 0 and "left processes" not in result.stderr, result.stderr
+    site.wait_until_clean()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "worker", "code"),

@@ -1,6 +1,7 @@
 """Restart when it helps, and only then: on real processes and real OpenSSH."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from clusterconsole.backends.model.facts import Gpu, GpuProcess
 from clusterconsole.backends.model.notice import Notice
 from tests.recovery.outages import bring_back, cut_off, power_off
 from tests.recovery.test_restarts import ECC, excluded
+from tests.support.site import kill
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -66,8 +68,10 @@ async def launch_attached(backend, script, num_nodes):
     return await launches.start(backend, planned, attached=True)
 
 
-@pytest.mark.parametrize("phase", ["join", "commit"])
-async def test_a_spare_that_dies_while_it_is_prepared_costs_only_that_spare(make_site, backend_of, monkeypatch, phase):
+@pytest.mark.parametrize(("phase", "tells_its_peer"), [("join", False), ("commit", False), ("commit", True)])
+async def test_a_spare_that_dies_while_it_is_prepared_costs_only_that_spare(
+    make_site, backend_of, monkeypatch, phase, tells_its_peer
+):
     site = make_site(4)
     script = site.script(f"""
         if node == "node0002":
@@ -78,8 +82,15 @@ async def test_a_spare_that_dies_while_it_is_prepared_costs_only_that_spare(make
     job = await launch_attached(backend, script, 2)
     on_all, phases = Start._on_all, iter(["prepare", "join", "commit"])
 
+    def shut_down():
+        kill([site.supervisor("node0003", job.id, 1)])
+        status = site.job_folder("node0001", job.id, 1) / "status.json"
+        wait_until(lambda: json.loads(status.read_text())["ended_at"], "the peer to hear of it")
+
     async def with_power_cut(start, work):
         if next(phases, None) == phase:
+            if tells_its_peer:
+                await asyncio.to_thread(shut_down)
             await asyncio.to_thread(power_off, site, "node0003")
         return await on_all(start, work)
 

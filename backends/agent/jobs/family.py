@@ -30,7 +30,8 @@ class Descendants:
 
     def find(self) -> "set[processes.Process]":
         """Find those that are left."""
-        return processes.descendants([os.getpid()])
+        # A scan reads every process of the node.
+        return processes.descendants([os.getpid()]) if processes.has_children() else set()
 
     def has(self, pid: int) -> bool:
         """Say whether a process is one of them."""

@@ -4,12 +4,15 @@ import contextlib
 import os
 import socket
 import time
-from typing import Callable, Container, Iterable, NamedTuple
+from typing import Callable, Container, Iterable, Iterator, NamedTuple
 
 from .. import protocol
 
 _PR_SET_CHILD_SUBREAPER = 36
 _NEWEST_PROCESSES = 8
+_STAT_BYTES = 4096
+# On a node that never stops forking, a scan must still end.
+_MOST_LISTINGS = 50
 
 
 class Process(NamedTuple):
@@ -125,8 +128,11 @@ def _signal_with_group(pid: int, number: int, spared: "Container[int]") -> None:
 
 
 def send(processes: "Iterable[Process]", *signals: int) -> None:
-    """Signal each process, checking just before that its pid has not been reused."""
-    for process in processes:
+    """Signal each process, checking just before that its pid has not been reused.
+
+    The oldest is first. A parent that saw its child die before it got its own TERM would exit without saving.
+    """
+    for process in sorted(processes, key=lambda process: (process.start_ticks, process.pid)):
         for number in signals:
             if is_alive(process):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -145,8 +151,18 @@ def exit_code(wait_status: int) -> int:
     return -os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
 
 
-def _pids() -> "list[int]":
-    return _numbers(os.listdir("/proc"))
+def _pids() -> "Iterator[int]":
+    """Every pid, and then those born while the caller looked at them, until there is no new one.
+
+    A process can fork and exit between being listed and being looked at. Only a later listing has its successor.
+    """
+    seen: "set[str]" = set()
+    for _ in range(_MOST_LISTINGS):
+        born = set(os.listdir("/proc")) - seen
+        if not born:
+            return
+        seen |= born
+        yield from sorted(_numbers(born))
 
 
 def _numbers(names: "Iterable[str]") -> "list[int]":
@@ -156,8 +172,8 @@ def _numbers(names: "Iterable[str]") -> "list[int]":
 def _stat(pid: int) -> "tuple[Process, int] | None":
     """The process and its parent's pid."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(_STAT_BYTES).rpartition(b")")[2].split()
     except OSError:
         return None
     # A process whose first thread has ended looks like a zombie while its other threads still hold the GPU.

@@ -182,8 +182,10 @@ def end_orphans(folder: JobFolder, force: bool, environ: "dict[str, str]") -> No
     known: "set[Process]" = set()
 
     def find() -> "set[Process]":
-        known.update(_orphans(folder, status))
-        return set(filter(processes.is_alive, known))
+        found = _orphans(folder, status)
+        known.update(found)
+        # One that has ended since this scan saw it may have left a successor, so it counts until the next.
+        return found | set(filter(processes.is_alive, known))
 
     teardown = Teardown(find, lambda pid: processes.carries(pid, mark), 0 if force else plan["stop_grace_s"])
     teardown.finish()

@@ -195,12 +195,7 @@ class Supervisor:
         fault = self._container.fault() if self._container and not self.ranks.have_ended else None
         if fault:
             self.end(protocol.LAUNCHER_FAILED, fault)
-        heard = self.link.outcome
-        if heard:
-            if heard.kind == protocol.FAILED:
-                self.end(protocol.PEER_FAILED, protocol.PEER_FAILED_DETAIL + heard.origin)
-            else:
-                self.end(heard.kind)
+        self._heed_the_link()
         if time.monotonic() >= self._sample_at:
             self._sample()
         if not self.ended_at:
@@ -229,6 +224,14 @@ class Supervisor:
             "stop_requested": self._stop_requested,
             "segment_sizes": {**self._earlier_segment_sizes, **self._segments.sizes()},
         }
+
+    def _heed_the_link(self) -> None:
+        heard = self.link.outcome
+        if heard:
+            if heard.kind == protocol.FAILED:
+                self.end(protocol.PEER_FAILED, protocol.PEER_FAILED_DETAIL + heard.origin)
+            else:
+                self.end(heard.kind)
 
     def _release(self) -> None:
         """Before the commit there is nothing to end yet, and the link's outcome is heard again at every turn."""
@@ -278,8 +281,9 @@ class Supervisor:
         self._sample_at = time.monotonic() + SAMPLE_INTERVAL_S
         self.training.catch_up()
         pids = self.ranks.running_pids()
-        # The reports are evidence, so they stay as they were when the first signal went out.
-        if self.state == protocol.RUNNING and not self._teardown:
+        # The reports are evidence, so they stay as they were when the first signal went out. For a hang, that is on
+        # whichever node has kept its stacks first.
+        if self.state == protocol.RUNNING and not self._teardown and self.ending != protocol.HUNG:
             self.progress.sample(pids, {rank.number: rank.output_bytes for rank in self.ranks.all if rank.is_running})
         self._heartbeat = self.progress.heartbeat() if pids and not self.ending else None
         self._stalled_s = 0 if self.link.outcome else stalled_for(self.link.heartbeats())
@@ -287,6 +291,8 @@ class Supervisor:
         limit_s = self._plan["hang_timeout_s"]
         if limit_s and self._stalled_s >= limit_s:
             self.link.tell(JobOutcome(protocol.HUNG, self._plan["node"]), bool(self.ended_at), None)
+            # The other nodes begin to end their ranks now, so the stacks here cannot wait for the next turn.
+            self._heed_the_link()
 
     def _record(self) -> None:
         if self.state == protocol.RUNNING:
@@ -315,7 +321,9 @@ class Supervisor:
             return
         if self._teardown is None:
             stacks_taken = self._stack_taker is not None and not self._stack_taker.is_alive()
-            if now < self._signal_at and not stacks_taken and self._family.any_left():
+            # With its stacks kept, a hung job still waits as a stop does, for the other nodes to keep theirs.
+            due_at = self._signal_at - STACKS_LIMIT_S if stacks_taken else self._signal_at
+            if now < due_at and self._family.any_left():
                 return
             self._start_teardown()
         assert self._teardown
@@ -333,13 +341,18 @@ class Supervisor:
             else:
                 self.state = protocol.STOPPED if self.ending == protocol.STOPPED else protocol.FAILED
 
+    @property
+    def _ranks_ended_by_themselves(self) -> bool:
+        """Only then was a process left behind. Ranks that we end may start some as they go."""
+        return self.ending is None and not self._is_released
+
     def _start_teardown(self) -> None:
         launcher = self.ranks.launcher
         self.ranks.start_no_more()
         for rank in self.ranks.with_launcher:
             if not rank.ended_at:
                 rank.signalled_at = rank.signalled_at or time.time()
-        if self.ending is None and not self._is_released:
+        if self._ranks_ended_by_themselves:
             # A script that put its work in the background has succeeded without doing it.
             self._left_behind = sorted(set(map(processes.name_of, self._family.find())))
         if self._family.any_left():
@@ -356,7 +369,7 @@ class Supervisor:
         self.ranks.drain()
         self._record()
         self._feed.close()
-        if self.ending is None and teardown.has_chased and not self._left_behind:
+        if self._ranks_ended_by_themselves and teardown.has_chased and not self._left_behind:
             self._left_behind = ["one that kept forking"]
         self._has_unseen_survivor = not teardown.left and self._family.any_left()
         self._leftovers_ender.start()

@@ -49,7 +49,7 @@ class Teardown:
         if now < self._scan_at:
             return False
         self._scan_at = now + SCAN_INTERVAL_S
-        # One scan can miss a child whose parent forks and exits during it.
+        # One scan can miss a process that is in the middle of an exec, when it shows no environment.
         self.left = self._find() or self._find()
         helpers = self._helpers()
         workers = {process for process in self.left if process.pid not in helpers}
