@@ -13,6 +13,7 @@ from clusterconsole.backends.remote.listing import CHUNK_BYTES, FILE, FOLDER, LI
 FILES = "files"
 END_MARK = "complete"
 
+_ADVICE = ", so this node got nothing. --ignore can leave it out"
 _TAR_TYPES = {FILE: tarfile.REGTYPE, FOLDER: tarfile.DIRTYPE, LINK: tarfile.SYMTYPE}
 
 
@@ -70,8 +71,10 @@ def _pieces(header: bytes, path: str, entry: Entry) -> Iterator[bytes]:
                 left -= len(data)
                 yield data
             status = os.fstat(file.fileno())
+    except FileNotFoundError as error:
+        raise ClusterConsoleError(f"{path} was removed while it was being copied{_ADVICE}") from error
     except OSError as error:
         raise ClusterConsoleError(f"cannot read {path}: {error.strerror}") from error
     if left or (status.st_size, status.st_mtime_ns // 10**9) != (entry.size, entry.modified):
-        raise ClusterConsoleError(f"{path} changed while it was being copied")
+        raise ClusterConsoleError(f"{path} changed while it was being copied{_ADVICE}")
     yield bytes(_padding(entry.size))

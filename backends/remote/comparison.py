@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from clusterconsole.backends.remote.dialogue import SAYS, STALL_LIMIT_S, Dialogue
-from clusterconsole.backends.remote.listing import FILE, FOLDER, LINK, Entry, Listing
+from clusterconsole.backends.remote.listing import FILE, FOLDER, LINK, TEMPORARY_FOLDER, Entry, Listing
 from clusterconsole.backends.transport.target import NodeError
 
 # sha256sum prints nothing while it reads, so the time that it is given grows with the files.
 SLOWEST_READ_BYTES_PER_S = 2 * 1024 * 1024
-TEMPORARY_FOLDER = re.compile(r"\.clusterconsole-\w{8}")
 TOOLS = "GNU find, xargs, head and sha256sum"
 
 # `answer_requests FOLDER WORK` serves a Comparison, and `delete_noted FOLDER WORK` removes what that told it to.

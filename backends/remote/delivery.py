@@ -11,10 +11,10 @@ from pathlib import Path
 from clusterconsole.backends.core.errors import ClusterConsoleError
 from clusterconsole.backends.core.tasks import within
 from clusterconsole.backends.remote.archive import END_MARK, FILES, Archive
-from clusterconsole.backends.remote.comparison import FUNCTIONS, TEMPORARY_FOLDER, Comparison
+from clusterconsole.backends.remote.comparison import FUNCTIONS, Comparison
 from clusterconsole.backends.remote.dialogue import PREAMBLE, SAYS, STALL_LIMIT_S, Dialogue, from_home
 from clusterconsole.backends.remote.exec import start_script
-from clusterconsole.backends.remote.listing import FILE, FOLDER
+from clusterconsole.backends.remote.listing import FILE, FOLDER, TEMPORARY_FOLDER
 from clusterconsole.backends.transport.connector import Connector
 from clusterconsole.backends.transport.target import NodeError, Target
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import hashlib
 import math
 import os
+import re
 import stat
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clusterconsole.backends.core.errors import InputError
@@ -16,6 +18,8 @@ from clusterconsole.backends.remote.ignoring import IgnoreRules
 
 CHUNK_BYTES = 256 * 1024
 FILE, FOLDER, LINK = "f", "d", "l"
+# Where a copy unpacks on a node. On a shared file system it shows here too.
+TEMPORARY_FOLDER = re.compile(r"\.clusterconsole-\w{8}")
 
 
 class Entry(NamedTuple):
@@ -120,9 +124,8 @@ class Listing:
             folder = waiting.pop()
             # Each ends in a slash, or is empty.
             within, here, there = (os.path.join(start, folder, "") for start in ("", source, name))
-            for child in sorted(os.listdir(here)):
+            for child, status in _children(here, is_source=not folder):
                 inner, path = within + child, here + child
-                status = os.lstat(path)
                 if self._rules.ignores(top, inner, stat.S_ISDIR(status.st_mode)):
                     continue
                 self._add(path, there + child, status)
@@ -149,3 +152,18 @@ class Listing:
             self.skipped.append(path)
         if len(self.entries) > self._limit:
             raise TooManyEntries(list(self.entries))
+
+
+def _children(folder: str, *, is_source: bool) -> Iterator[tuple[str, os.stat_result]]:
+    """What an editor or a running job removes meanwhile is left out, as it would be a moment later."""
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        # A source that seemed empty would have --delete clear its copies.
+        if is_source:
+            raise
+        return
+    for name in sorted(names):
+        if not TEMPORARY_FOLDER.fullmatch(name):
+            with contextlib.suppress(FileNotFoundError):
+                yield name, os.lstat(folder + name)

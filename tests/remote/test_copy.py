@@ -7,6 +7,7 @@ import stat
 import pytest
 
 from clusterconsole.backends.core.errors import InputError
+from clusterconsole.backends.remote.listing import FILE, Listing
 from tests.support.isolation import small_disk
 from tests.support.transport import cluster_of
 from tests.support.trees import names_in, write_tree
@@ -130,7 +131,8 @@ async def test_a_transfer_that_is_cut_short_leaves_the_old_file(lab, tmp_path, m
 
     copying = asyncio.create_task(copy(lab, [source], out, ["node0001"], on_progress=interfere, transport=transport))
     await asyncio.wait([copying])
-    assert copying.cancelled() or copying.result() == {"node0001": f"{source} changed while it was being copied"}
+    reason = f"{source} changed while it was being copied, so this node got nothing. --ignore can leave it out"
+    assert copying.cancelled() or copying.result() == {"node0001": reason}
     await eventually(lambda: os.listdir(out) == ["weights"], "the clean-up")
     assert (out / "weights").read_text() == "old"
 
@@ -209,7 +211,28 @@ async def test_delete_never_clears_a_home_or_a_source(lab, tree):
     assert "whole home" in (await copy(lab, [f"{tree}/."], "~", node, delete=True))["node0001"]
     assert "remove a source" in (await copy(lab, [f"{tree}/pkg/."], tree, node, delete=True))["node0001"]
     assert await copy(lab, [f"{tree}/."], tree, node, delete=True) == {}
+    await eventually(lambda: not list(tree.glob(".clusterconsole-*")), "the refused copy to clear up")
     assert snapshot(tree) == before
+
+
+def test_what_is_removed_while_a_folder_is_listed_is_left_out_and_so_is_the_folder_of_another_copy(
+    tmp_path, monkeypatch
+):
+    top = write_tree(tmp_path / "src", ".train.py.swp", "saving/model.pt", "train.py", ".clusterconsole-9wo3LIaG/half")
+    real_listdir = os.listdir
+
+    def listdir(path):
+        if path.endswith("/saving/"):
+            shutil.rmtree(path)
+        names = real_listdir(path)
+        (top / ".train.py.swp").unlink(missing_ok=True)
+        return names
+
+    monkeypatch.setattr(os, "listdir", listdir)
+    assert [name for name, entry in Listing([f"{top}/."]).entries.items() if entry.kind == FILE] == ["train.py"]
+    write_tree(top, "saving/model.pt")
+    with pytest.raises(InputError, match="No such file"):
+        Listing([f"{top}/saving"])
 
 
 def test_a_node_that_cannot_compare_gets_everything(cli, tree, tmp_path, monkeypatch):
