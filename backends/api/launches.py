@@ -21,6 +21,7 @@ from clusterconsole.backends.jobs.start import NodesRefused
 from clusterconsole.backends.launch.preview import Wait
 from clusterconsole.backends.launch.spec.changes import NO_CHANGES, SpecChanges
 from clusterconsole.backends.launch.spec.model import LaunchSpec
+from clusterconsole.backends.launch.workspace import synced_name
 from clusterconsole.backends.model.notice import Notice
 from clusterconsole.backends.recovery import adoption, relaunch, waiting
 from clusterconsole.backends.recovery.controller import JobEvent
@@ -112,17 +113,20 @@ async def plan(
         planned = await waiting.plan_or_wait(backend.jobs, services, spec, selection, on_pull)
     else:
         planned = await plan_attempt(services, spec, selection, on_pull=on_pull)
-    return await place_controllers(backend.jobs, planned if starts_at_once else await _with_snapshot_note(planned))
+    return await place_controllers(backend.jobs, planned if starts_at_once else await _with_preparation_notes(planned))
 
 
-async def _with_snapshot_note(planned: PlannedAttempt) -> PlannedAttempt:
-    """Say what --sync would send, or raise the reason why it cannot."""
-    spec = planned.spec
-    if not spec.sync or (spec.snapshot and planned.previous):
-        return planned
-    from clusterconsole.backends.launch.snapshot import describe
+async def _with_preparation_notes(planned: PlannedAttempt) -> PlannedAttempt:
+    """Say what --sync would send, or raise the reason why it cannot, and what --setup may yet change in the plan."""
+    spec, notes = planned.spec, list(planned.notes)
+    if spec.sync and not (spec.snapshot and planned.previous):
+        from clusterconsole.backends.launch.snapshot import describe
 
-    return replace(planned, notes=(*planned.notes, f"--sync sends {await asyncio.to_thread(describe, spec)}."))
+        notes.append(f"--sync sends {await asyncio.to_thread(describe, spec)}.")
+    if spec.setup:
+        made = synced_name(spec, spec.venv_script) or synced_name(spec, spec.python)
+        notes.append("--setup runs before the ranks." + (f" If it makes {made}, they use that one." if made else ""))
+    return replace(planned, notes=tuple(notes))
 
 
 async def plan_relaunch(
@@ -153,7 +157,7 @@ async def plan_relaunch(
         force=force,
         on_pull=None if dry_run else functools.partial(pulls.note, backend),
     )
-    return await place_controllers(backend.jobs, await _with_snapshot_note(planned) if dry_run else planned)
+    return await place_controllers(backend.jobs, await _with_preparation_notes(planned) if dry_run else planned)
 
 
 def prepare(

@@ -9,27 +9,10 @@ from clusterconsole.backends.jobs.record import JobRecord
 from clusterconsole.backends.jobs.sharing import first_sharers, grouped
 from clusterconsole.backends.launch.findings import Finding, on_nodes, warning
 from clusterconsole.backends.launch.plan import LaunchPlan
-from clusterconsole.backends.launch.spec.model import LaunchSpec
 from clusterconsole.backends.launch.workspace import working_directory
 from clusterconsole.backends.rpc.pool import SessionPool
 
 SCRIPT_CHANGED = "script_changed"
-MOST_SCRIPTS = 8
-_SCRIPT_ENDINGS = (".py", ".sh")
-
-
-async def read_scripts(plan: LaunchPlan, pool: SessionPool) -> dict[str, dict[str, list[str]]]:
-    """Give the nodes that have each digest of each script in the command. A snapshot needs no such watch."""
-    paths = _script_paths(plan.spec)
-    if plan.spec.sync or not paths:
-        return {}
-    directories = {node.node: node.cwd for node in plan.nodes}
-    answers = await pool.each(directories, lambda session: session.digest_files(directories[session.name], paths))
-    scripts: dict[str, dict[str, list[str]]] = {}
-    for node, digests in answers.items():
-        for path, digest in digests.items() if isinstance(digests, dict) else ():
-            scripts.setdefault(path, {}).setdefault(digest, []).append(node)
-    return scripts
 
 
 def changed_script_findings(scripts: Mapping[str, Mapping[str, Sequence[str]]], previous: JobRecord) -> list[Finding]:
@@ -58,12 +41,3 @@ async def unshared_findings(plan: LaunchPlan, voters: Sequence[str], pool: Sessi
     apart = fold(node for group in others for node in group)
     message = f"{fold(first)} and {apart} do not share {directory}, so a spare would find no checkpoint in it"
     return [warning("unshared", message, "Name a shared folder with --sync-to, or write checkpoints to one.")]
-
-
-def _script_paths(spec: LaunchSpec) -> list[str]:
-    paths = []
-    for first, *words in spec.commands:
-        module = first.replace(".", "/")
-        paths += [f"{module}.py", f"{module}/__main__.py"] if spec.module else [first]
-        paths += [word for word in words if word.endswith(_SCRIPT_ENDINGS)]
-    return list(dict.fromkeys(paths))[:MOST_SCRIPTS]

@@ -144,7 +144,8 @@ class JobIndex:
         if ids:
             raise InputError(f"{text!r} could be any of {', '.join(ids)}", "Give more of the id.")
         advice = (
-            "`clusterconsole jobs` lists the jobs. For one that another machine started, give its hostfile with -H."
+            "`clusterconsole jobs` lists the jobs. For one that another machine started, give its hostfile with -H. "
+            "One that was started some other way goes by its id in `jobs --all`."
         )
         if listing.unreachable:
             advice += f" Not reached: {fold(listing.unreachable)}."

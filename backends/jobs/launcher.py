@@ -14,7 +14,7 @@ from clusterconsole.backends.diagnosis.verdict import CauseClass
 from clusterconsole.backends.hosts.host import Host, Selection
 from clusterconsole.backends.hosts.names import quoted
 from clusterconsole.backends.jobs.claims import Claim, StartCancelled
-from clusterconsole.backends.jobs.code_findings import changed_script_findings, read_scripts, unshared_findings
+from clusterconsole.backends.jobs.code_findings import changed_script_findings, unshared_findings
 from clusterconsole.backends.jobs.index import JobIndex
 from clusterconsole.backends.jobs.planned import PlannedAttempt, PreflightInputs
 from clusterconsole.backends.jobs.record import JobRecord, Placement, alerts_digest, digest, new_job_id
@@ -74,10 +74,8 @@ async def plan_attempt(
         preview = dataclasses.replace(preview, notes=(*preview.notes, note))
     voters = await choose_voters(preview, services.pool, left_out) if preview.ready else ()
     findings = [*preview.findings, *voter_findings(preview, voters)]
-    scripts = {}
     if preview.ready and preview.plan:
-        scripts = await read_scripts(preview.plan, services.pool)
-        findings += changed_script_findings(scripts, previous) if previous else []
+        findings += changed_script_findings(preview.script_digests, previous) if previous else []
         findings += [] if prepared else await unshared_findings(preview.plan, voters, services.pool)
     preview = dataclasses.replace(preview, findings=folded(findings))
     return PlannedAttempt(
@@ -88,7 +86,7 @@ async def plan_attempt(
         previous=previous,
         voters=voters,
         unprepared=PreflightInputs(selection, same_size, tuple(left_out)) if spec.needs_preparation else None,
-        scripts={path: tuple(by_digest) for path, by_digest in scripts.items()},
+        scripts={path: tuple(by_digest) for path, by_digest in preview.script_digests.items()},
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from clusterconsole.backends.core.errors import ClusterConsoleError
 from clusterconsole.backends.core.tasks import uninterrupted, within
-from clusterconsole.backends.core.text import counted, one_line
+from clusterconsole.backends.core.text import counted, one_line, size_text
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.jobs.launcher import plan_attempt
 from clusterconsole.backends.jobs.planned import OnEvent, PlannedAttempt, PreparationProgress
@@ -17,7 +17,7 @@ from clusterconsole.backends.jobs.setup import Setup
 from clusterconsole.backends.jobs.start import NodesRefused
 from clusterconsole.backends.jobs.sync import CheckedOut, ObjectSource, Sync
 from clusterconsole.backends.launch.plan import LaunchPlan
-from clusterconsole.backends.launch.snapshot import NAMED_FILES, size_text, take_snapshot
+from clusterconsole.backends.launch.snapshot import NAMED_FILES, take_snapshot
 from clusterconsole.backends.launch.workspace import Snapshot, working_directory
 from clusterconsole.backends.model.notice import Notice
 from clusterconsole.backends.rpc.pool import SessionPool
@@ -111,8 +111,11 @@ class Preparation:
             text = f"Running --setup: {done_count}/{len(nodes)} nodes  {one_line(line)}"
             self._on_event(PreparationProgress(done_count / len(nodes), text.rstrip()))
 
-        show(0, "")
         setup, is_restart = Setup(self._pool, plan, show), bool(self._planned.earlier_failures)
+        if not is_restart:
+            # Progress shows only in a terminal, and an install takes minutes.
+            self._on_event(Notice(f"Running --setup on {counted(len(nodes), 'node')}."))
+        show(0, "")
         await setup.run(nodes, again=lambda node: not is_restart or node in afresh)
         if setup.ran_on:
             self._on_event(Notice(f"Ran --setup on {fold(setup.ran_on)}."))

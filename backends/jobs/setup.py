@@ -24,6 +24,12 @@ SHOWN_LINES = 40
 # The command travels in this variable, since it may hold a token and every user can read a command line.
 COMMAND_VARIABLE = "CLUSTERCONSOLE_SETUP_COMMAND"
 
+_NOT_FOUND = 127
+_PATH_ADVICE = (
+    "A shell over SSH has a short PATH. Give the program's whole path, "
+    "or add its folder, as in --expand-env 'PATH=$HOME/.local/bin:$PATH'."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class _SetupEvent:
@@ -52,6 +58,7 @@ class Setup:
         self._done_count = 0
         self._outputs: dict[str, str] = {}
         self._reasons: dict[str, str] = {}
+        self._lacks_program = False
 
     async def run(self, nodes: Sequence[str], *, again: Callable[[str], bool]) -> None:
         """Run it on each node that has not been through it, or that is to run it `again`. Raises `SetupFailed`.
@@ -68,7 +75,10 @@ class Setup:
         groups = grouped(nodes, await first_sharers(self._pool, nodes, directory))
         await asyncio.gather(*(run_in_group(*group) for group in groups))
         if failed := [node for node in nodes if node in self._reasons]:
-            raise SetupFailed(self._reasons, failed[0], self._outputs.get(failed[0], ""))
+            error = SetupFailed(self._reasons, failed[0], self._outputs.get(failed[0], ""))
+            if self._lacks_program:
+                error.advice = _PATH_ADVICE
+            raise error
 
     async def _run_on(self, node: str, again: bool) -> None:
         try:
@@ -81,6 +91,7 @@ class Setup:
             if exit_code:
                 how = f"ended with code {exit_code}" if exit_code > 0 else f"was killed by signal {-exit_code}"
                 self._reasons[node] = f"--setup {how}"
+                self._lacks_program = self._lacks_program or exit_code == _NOT_FOUND
         self._done_count += 1
         self._on_progress(self._done_count, "")
 

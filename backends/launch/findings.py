@@ -14,6 +14,9 @@ WRAPPER = "wrapper"
 IMAGE = "image"
 MAX_SHOWN_OF_A_KIND = 8
 
+# The steps that try what the user typed as the command.
+COMMAND_STEPS = ("script", "cwd", "python", "venv_script", "torchrun")
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:

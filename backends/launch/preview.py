@@ -97,6 +97,8 @@ class Preview:
     nodes: Mapping[str, NodePreview] = field(default_factory=dict)
     # With this the plan is only what the job would have on idle nodes, and is made anew when its turn comes.
     wait: Wait | None = None
+    # By path and then by digest, the nodes that have each script of the command.
+    script_digests: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
 
     @property
     def failures(self) -> tuple[Finding, ...]:

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Mapping
 from clusterconsole.backends.agent.environ import from_path
 from clusterconsole.backends.agent.workspace import objects
 from clusterconsole.backends.core.errors import InputError
-from clusterconsole.backends.core.text import counted, one_line
+from clusterconsole.backends.core.text import counted, one_line, size_text
+from clusterconsole.backends.launch.launchers.command import script_behind
 from clusterconsole.backends.launch.signature_cache import SignatureCache
 from clusterconsole.backends.launch.spec.model import DEFAULT_SYNC_TO, LaunchSpec
 from clusterconsole.backends.launch.workspace import Snapshot, synced_name
@@ -98,7 +99,8 @@ def _list(spec: LaunchSpec) -> tuple[dict[str, Entry], dict[str, tuple[int, int]
         )
         raise InputError(message + rows, _LEAVE_OUT)
     for role in spec.roles or (None,):
-        _refuse_without_script(spec.of_role(role), listing)
+        for script in _scripts(spec.of_role(role)):
+            _refuse_without_script(spec, script, listing)
     return files, listing.stamps
 
 
@@ -131,11 +133,6 @@ def take_snapshot(spec: LaunchSpec) -> Snapshot:
     return Snapshot(objects.add_index(files, contents.add), contents)
 
 
-def size_text(size: int) -> str:
-    """Write a number of bytes."""
-    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:,.1f} KiB"
-
-
 def _read(path: str, offset: int = 0, size: int = -1) -> bytes:
     try:
         with open(path, "rb") as file:
@@ -145,11 +142,17 @@ def _read(path: str, offset: int = 0, size: int = -1) -> bytes:
         raise InputError(f"cannot read it: {error.strerror}", source=path) from error
 
 
-def _refuse_without_script(spec: LaunchSpec, listing: Listing) -> None:
+def _scripts(spec: LaunchSpec) -> Iterator[str]:
+    if spec.command and not spec.module and (spec.runs_python or "/" in spec.command[0]):
+        yield spec.command[0]
+    if script := script_behind(spec.command, spec.module):
+        yield script
+
+
+def _refuse_without_script(spec: LaunchSpec, script: str, listing: Listing) -> None:
     """A setup command may make the script, and a link may lead to it."""
-    script = spec.command[0] if spec.command else ""
     name = synced_name(spec, script) or os.path.normpath(script)
-    if not script or spec.module or spec.setup or os.path.isabs(name) or not (spec.runs_python or "/" in script):
+    if spec.setup or os.path.isabs(name):
         return
     parts = name.split("/")
     ways = [listing.entries.get("/".join(parts[:count])) for count in range(1, len(parts) + 1)]

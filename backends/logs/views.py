@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterconsole.backends.core.errors import ClusterConsoleError
+from clusterconsole.backends.core.input_first import give_way
 from clusterconsole.backends.core.text import MAX_SHOWN_BYTES, plain
 from clusterconsole.backends.logs.search import Matcher, error_lines, without_escapes
 from clusterconsole.backends.logs.store import BLOCK_BYTES, EVERYWHERE, Block, LogStore, Source
@@ -43,6 +44,7 @@ def _yield_interpreter() -> None:
     Reading a block lets go of it too briefly for that thread to wake, and each time starts its switch interval anew.
     """
     time.sleep(0)
+    give_way()
 
 
 class LogView:

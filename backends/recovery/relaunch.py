@@ -66,6 +66,8 @@ async def plan_relaunch(
     await _outwait_controller(jobs, record)
     notes = []
     reasons = {} if blamed is Blamed.KEEP else blamed_nodes(record, await jobs.judge(record, status))
+    if not reasons and blamed is Blamed.EXCLUDE_NOW:
+        notes.append("No node is to blame, so none is excluded.")
     if reasons and blamed is Blamed.EXCLUDE_NOW and not dry_run:
         await exclude_blamed(jobs, record, reasons)
         notes.append(f"Excluded {fold(reasons)}.")

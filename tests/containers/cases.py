@@ -211,6 +211,14 @@ def test_a_missing_image_is_pulled_with_progress_but_not_by_a_dry_run(site, byst
 
 
 @on("docker")
+def test_a_script_that_only_the_node_has_is_refused_behind_its_interpreter(make_site, tmp_path_factory, bystander):
+    site, outside = make_site(1, remote_path=PATH), tmp_path_factory.mktemp("outside") / "train.py"
+    outside.write_text("")
+    result = site.run("launch", *WITH_PYTHON, sys.executable, outside)
+    assert result.returncode == 1 and f"{outside} does not exist" in result.stderr and "--mount" in result.stderr
+    assert containers() == bystander
+
+
 def test_setup_runs_inside_the_image_on_the_synced_code(make_site, bystander):
     site = make_site(1, remote_path=PATH)
     (site.cli.cwd / "run.sh").write_text("cat made\n")

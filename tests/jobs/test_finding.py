@@ -92,6 +92,7 @@ def test_an_attempt_that_another_machine_started_on_a_spare_is_found(make_site):
     script, elsewhere = site.script(f"sys.exit(3) if attempt == 0 else None; {WAITS}"), site.second_machine()
     site.run("launch", "--num-nodes", 1, script)
     job_id = site.job()["id"]
+    assert "No node is to blame" in site.run("relaunch", "--dry-run", "--exclude-blamed", job_id).stderr
     site.run("exclude", "node0001", "--reason", "bad", env=elsewhere)
     assert site.run("relaunch", "-d", job_id, env=elsewhere).returncode == 0
     script.pids(1, attempt=1)

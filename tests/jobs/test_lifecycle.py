@@ -144,7 +144,9 @@ def test_a_closed_pipe_and_ctrl_c_in_attach_only_detach(make_site):
         watcher = site.start(*command)
         watcher.stdout.readline()
         watcher.send_signal(signal.SIGINT)
-        assert watcher.wait() == 130
+        said = watcher.communicate()[1]
+        assert watcher.returncode == 130
+        assert ("which was not stopped" in said) == (command == ("attach",))
     assert site.job()["state"] == "running"
 
 

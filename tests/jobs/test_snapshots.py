@@ -23,8 +23,8 @@ class Node:
         self.work = folder / "work/job"
         self.store = Store({"HOME": str(folder / "node")})
 
-    def spec(self, script="train.py", **keywords):
-        return spec_from_keywords([script], {"sync": True, "cwd": self.source, **keywords})[0]
+    def spec(self, *command, **keywords):
+        return spec_from_keywords(list(command or ["train.py"]), {"sync": True, "cwd": self.source, **keywords})[0]
 
     def send(self):
         snapshot = snapshots.take_snapshot(self.spec())
@@ -150,7 +150,7 @@ def test_past_a_limit_it_is_refused_with_the_largest_files_or_the_fullest_folder
     for name, mib in (("small.pt", 57), ("large.pt", 200)):
         (node.source / name).touch()
         os.truncate(node.source / name, mib * 2**20)
-    with pytest.raises(InputError, match=r"at most 256 MiB.*\n +200.0 MiB  large.pt\n +57.0 MiB  small.pt\n"):
+    with pytest.raises(InputError, match=r"at most 256 MiB.*\n +200 MiB  large.pt\n +57 MiB  small.pt\n"):
         snapshots.describe(node.spec())
     assert snapshots.describe(node.spec(sync_ignore="*.pt")).startswith("1 file (")
     write_tree(node.source, *(f"images/{n}" for n in range(30)))
@@ -173,7 +173,8 @@ def test_the_keys_in_a_home_are_not_sent(node, monkeypatch):
 
 
 @pytest.mark.parametrize(("script", "said"), [("no.py", "there is no"), ("../x.py", "outside"), ("i.py", "is ignored")])
-def test_a_script_that_would_not_be_sent_is_refused(node, script, said):
+@pytest.mark.parametrize("before", [(), ("python", "-u"), ("torchrun", "--nnodes", "2")])
+def test_a_script_that_would_not_be_sent_is_refused(node, before, script, said):
     write_tree(node.source, "i.py")
     with pytest.raises(InputError, match=said):
-        snapshots.describe(node.spec(script, sync_ignore="i.py"))
+        snapshots.describe(node.spec(*before, script, sync_ignore="i.py"))

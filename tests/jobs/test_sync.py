@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -58,8 +59,8 @@ def stored(site, host):
 
 
 def sent_kib(result):
-    amount, unit = re.search(r"Sent ([\d,.]+) (KiB|MiB)", result.stderr).groups()
-    return float(amount.replace(",", "")) * (1024 if unit == "MiB" else 1)
+    amount, unit = re.search(r"Sent ([\d,.]+) (B|KiB|MiB)", result.stderr).groups()
+    return float(amount.replace(",", "")) * {"B": 1 / 1024, "KiB": 1, "MiB": 1024}[unit]
 
 
 def succeeded(result):
@@ -168,6 +169,24 @@ def test_setup_may_make_the_interpreter_and_its_failure_stops_the_launch_with_it
     assert lines_of(result.stdout, 1) == [f"{work(site, 'node0002', site.job()['id'])}/.venv"]
 
 
+def test_setup_finds_the_environment_that_it_made_before_the_one_that_is_being_worked_in(make_site, project):
+    site = make_site(1)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", project / ".venv"], check=True)
+    write(project, "train.py", "print(open('found').read())")
+    which = "python -c 'import sys; print(sys.prefix, end=str())' > found"
+    flags = ("--sync", "--python", ".venv/bin/python", "train.py")
+    making = ("--setup", f"{sys.executable} -m venv --without-pip .venv && {which}")
+    planned = succeeded(site.run("launch", "--dry-run", *making, *flags, cwd=project))
+    assert "--setup runs before the ranks. If it makes .venv/bin/python, they use that one." in planned.stderr
+    result = succeeded(site.run("launch", *making, *flags, cwd=project))
+    assert lines_of(result.stdout, 0) == [f"{work(site, 'node0001', site.job()['id'])}/.venv"]
+    assert "Running --setup on 1 node." in result.stderr
+    result = succeeded(site.run("launch", "--setup", which, *flags, cwd=project))
+    assert lines_of(result.stdout, 0) == [f"{project}/.venv"]
+    lacking = site.run("launch", "--setup", "no-such-installer sync", *flags, cwd=project)
+    assert lacking.returncode == 1 and "--expand-env 'PATH=$HOME/.local/bin:$PATH'" in lacking.stderr
+
+
 def test_ctrl_c_ends_a_setup_and_starts_nothing(make_site):
     site = make_site(1)
     script = site.script("ready()")
@@ -177,6 +196,20 @@ def test_ctrl_c_ends_a_setup_and_starts_nothing(make_site):
     assert launch.wait(30) == 130
     wait_until_gone(pids)
     assert not script.has_started() and not site.job()
+
+
+def test_under_sync_a_restart_says_that_a_script_outside_the_snapshot_has_changed(make_site, tmp_path_factory):
+    site = make_site(1)
+    outside = tmp_path_factory.mktemp("tools") / "config.py"
+    outside.write_text("")
+    project = tmp_path_factory.mktemp("project")
+    (project / "train.py").write_text(
+        "import os, sys\nis_first = not os.path.getsize(sys.argv[1])\n"
+        "open(sys.argv[1], 'w').write('# edited')\nsys.exit(is_first)"
+    )
+    restarts = ("--max-restarts", 1, "--restart-on", "any")
+    result = succeeded(site.run("launch", "--sync", "--cwd", project, *restarts, project / "train.py", outside))
+    assert f"{outside} has changed since attempt 1 started" in result.stderr
 
 
 def test_without_sync_a_restart_says_that_the_script_has_changed(make_site):

@@ -12,6 +12,7 @@ import pytest
 from clusterconsole.backends.health.result import CheckResult, CheckStatus
 from clusterconsole.backends.hosts.host import Exclusion
 from clusterconsole.backends.launch.devices.masks import CUDA, HABANA, HIP
+from clusterconsole.backends.launch.launchers.command import script_behind
 from clusterconsole.backends.launch.spec.model import Mode, NodeOverride
 from clusterconsole.backends.model.facts import GpuProcess, IbPort, NodeFacts
 from clusterconsole.backends.rpc.pool import SessionPool
@@ -52,6 +53,39 @@ async def test_what_is_missing_on_a_node_is_named_with_the_node(tmp_path):
         "log_dir": f"n[1-2]: cannot write logs to {tmp_path}/train.py/logs: {tmp_path}/train.py is not a folder",
     }
     assert "--ignore python" in script.refusal().advice
+
+
+async def test_a_script_is_checked_behind_its_interpreter_and_as_a_module(tmp_path):
+    async with local_nodes(tmp_path, 4) as nodes:
+        for name, text in (("n1", "old"), ("n2", "new"), ("n3", "new")):
+            (tmp_path / name / "step.py").write_text(text)
+        behind = await nodes.preview(sys.executable, "-u", "step.py", "--save", "later.py", cwd="~")
+        module = await nodes.preview("step", module=True, cwd="~")
+    assert [finding.text for finding in behind.failures] == ["n4: step.py does not exist"]
+    for preview in (behind, module):
+        assert messages(preview.warnings)["script"] == "n1: step.py differs from the other nodes' copy"
+
+
+@pytest.mark.parametrize(
+    ("command", "script"),
+    [
+        ("/env/bin/python3.11 -uB a.py b.py", "a.py"),
+        ("torchrun --nproc_per_node 2 --standalone a.py", "a.py"),
+        ("python -m torch.distributed.run --nnodes=2 a.py", "a.py"),
+        ("accelerate launch --config_file c.yaml a.py", "a.py"),
+        ("python -m pytest a.py", None),
+        ("python -c pass a.py", None),
+        ("python -W a.py b.py", None),
+        ("python $CODE/a.py", None),
+        ("python ~/a.py", None),
+        ("torchrun --no-python a.py", None),
+        ("torchrun -m a.py", None),
+        ("bash run.sh a.py", None),
+        ("python", None),
+    ],
+)
+def test_only_a_script_that_must_exist_is_asked_for(command, script):
+    assert script_behind(command.split()) == script
 
 
 async def test_the_interpreter_is_tried_in_the_ranks_environment(tmp_path):
@@ -375,7 +409,7 @@ class Replay:
 
 
 @pytest.mark.parametrize(("count", "wanted", "asked"), [(1000, None, 1000), (1000, 2, 6)])
-async def test_a_node_costs_three_requests_and_far_spares_cost_none(tmp_path, count, wanted, asked):
+async def test_a_node_costs_four_requests_and_far_spares_cost_none(tmp_path, count, wanted, asked):
     async with local_nodes(tmp_path) as nodes:
         real, nodes.names = nodes.pool, [f"g{number}" for number in range(count)]
         replay = nodes.pool = Replay(await real.session("n1"))
@@ -383,7 +417,7 @@ async def test_a_node_costs_three_requests_and_far_spares_cost_none(tmp_path, co
         nodes.pool = real
     assert preview.ready and preview.plan.world_size == 8 * (wanted or count)
     assert len(replay.calls) == asked and len(nodes.surveys) == 1
-    assert replay.calls.pop("g0") == 5 and max(replay.calls.values()) == 3
+    assert replay.calls.pop("g0") == 6 and max(replay.calls.values()) == 4
 
 
 async def test_a_spare_that_connects_during_a_survey_is_visited_once(tmp_path):
@@ -405,4 +439,4 @@ async def test_a_spare_that_connects_during_a_survey_is_visited_once(tmp_path):
         replay.session, nodes.survey = connect_late, survey_slowly
         preview = await nodes.preview(selection={"num_nodes": 1})
         nodes.pool = real
-    assert (used(preview), nodes.surveys, replay.calls["g1"]) == (["g1"], [["g0"], ["g1"]], 5)
+    assert (used(preview), nodes.surveys, replay.calls["g1"]) == (["g1"], [["g0"], ["g1"]], 6)

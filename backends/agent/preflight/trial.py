@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import zlib
 from typing import Mapping, Sequence
 
 from .. import protocol
@@ -13,7 +12,6 @@ from ..probes.programs import Programs
 from ..request import Request, implements
 
 PYTHON_LIMIT_S = 60.0
-_MAX_SCRIPT_BYTES = 4 * 1024 * 1024
 _MARKER = "clusterconsole-trial:"
 
 # It runs in the job's Python, and imports no package: a parent package may import torch, which takes seconds.
@@ -62,16 +60,20 @@ def try_command(
     python: "str | None",
     kind: "protocol.TargetKind",
     target: str,
+    script: "str | None",
     log_dir: "str | None",
 ) -> "protocol.CommandTrial":
-    """Find what would keep the command from starting. Each error reads on from its subject."""
+    """Find what would keep the command from starting. Each error reads on from its subject.
+
+    `script` is what the target, an interpreter or a launcher, is to run.
+    """
     found: "protocol.CommandTrial" = {
         "cwd_error": None,
         "python": None,
         "python_error": None,
         "target_error": None,
         "target_is_missing": False,
-        "checksum": None,
+        "script_error": None,
         "only_in_cwd": False,
         "has_ninja": False,
         "log_dir_error": None,
@@ -95,9 +97,12 @@ def try_command(
         ninja = ["/bin/sh", "-c", 'cd -- "$0" && exec ninja --version', cwd]
         found["has_ninja"] = request.shared(Programs).works(ninja, environ)
     if kind == "script":
-        _try_script(found, os.path.join(folder, to_path(target)))
+        path = os.path.join(folder, to_path(target))
+        found["target_error"], found["target_is_missing"] = _why_no_script(path), not os.path.exists(path)
     elif kind == "program":
         _try_program(found, to_path(target), folder, search)
+    if script:
+        found["script_error"] = _why_no_script(os.path.join(folder, to_path(script)))
     if log_dir:
         found["log_dir_error"] = _why_unwritable(to_path(log_dir))
     return found
@@ -125,20 +130,19 @@ def _try_python(
     return None, f"does not run as Python 3: {said}"
 
 
-def _try_script(found: "protocol.CommandTrial", path: str) -> None:
+def _why_no_script(path: str) -> "str | None":
     if not os.path.exists(path):
-        found["target_error"], found["target_is_missing"] = "does not exist", True
-    elif os.path.isdir(path):
-        if not os.path.exists(os.path.join(path, "__main__.py")):
-            found["target_error"] = "is a folder"
-    elif not os.path.isfile(path):
-        found["target_error"] = "is not a file"
-    else:
-        try:
-            with open(path, "rb") as file:
-                found["checksum"] = zlib.crc32(file.read(_MAX_SCRIPT_BYTES))
-        except OSError as error:
-            found["target_error"] = f"cannot be read: {error.strerror}"
+        return "does not exist"
+    if os.path.isdir(path):
+        return None if os.path.exists(os.path.join(path, "__main__.py")) else "is a folder"
+    if not os.path.isfile(path):
+        return "is not a file"
+    try:
+        with open(path, "rb") as file:
+            file.read(1)
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    return None
 
 
 def _try_program(found: "protocol.CommandTrial", program: str, folder: str, search: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
@@ -18,6 +19,9 @@ _MODULES = {
     "accelerate.commands.accelerate_cli": ACCELERATE,
     "deepspeed.launcher.runner": DEEPSPEED,
 }
+_PYTHON = re.compile(r"python[0-9.]*")
+# Those of its options that take no value.
+_PYTHON_SWITCHES = re.compile(r"-[bBdEiIOPqsSuv]+")
 _WITH_SUBCOMMAND = ("accelerate", "accelerate.commands.accelerate_cli")
 _SHORT = {"-m": "module", "-q": "quiet", "-h": "help", "-H": "hostfile", "-i": "include", "-e": "exclude"}
 # The options without a value. Every other takes one.
@@ -107,10 +111,21 @@ def read_command(command: Sequence[str], is_module: bool = False) -> LauncherCom
     return LauncherCommand(launcher, tuple(command[:start]), tuple(options), tuple(command[at:]))
 
 
+def script_behind(command: Sequence[str], is_module: bool = False) -> str | None:
+    """Give the .py file that a command's interpreter or launcher is to run, if its path is sure to be read as typed."""
+    words: Sequence[str] = ()
+    if launcher := read_command(command, is_module):
+        if launcher.values.keys().isdisjoint(("module", "no_python")):
+            words = [word for word in launcher.script if word != "--"]
+    elif command and not is_module and _PYTHON.fullmatch(os.path.basename(command[0])):
+        words = list(itertools.dropwhile(_PYTHON_SWITCHES.fullmatch, command[1:]))
+    return words[0] if words and re.fullmatch(r"[^-~$][^$]*\.py", words[0]) else None
+
+
 def _program(command: Sequence[str], is_module: bool) -> tuple[int, str]:
     """Give the number of words that name the program or module, and its name."""
     name = os.path.basename(command[0]) if command else ""
-    if is_module or not re.fullmatch(r"python[0-9.]*", name):
+    if is_module or not _PYTHON.fullmatch(name):
         return 1, name
     at = 2 if tuple(command[1:2]) == ("-u",) else 1
     return (at + 2, command[at + 1]) if len(command) > at + 1 and command[at] == "-m" else (1, name)

@@ -21,9 +21,14 @@ from clusterconsole.backends.launch.devices.vendors import STEP as VISIBILITY
 from clusterconsole.backends.launch.devices.vendors import VENDORS, vendor_of
 from clusterconsole.backends.launch.env.layers import LAUNCHER, LAUNCHER_NAMES, Environment
 from clusterconsole.backends.launch.findings import Finding, failure
+from clusterconsole.backends.launch.launchers.command import script_behind
 from clusterconsole.backends.launch.preflight.container import NodeContainer, open_container
 from clusterconsole.backends.launch.preflight.inspection import Activation, CommandTrial, Inspection
-from clusterconsole.backends.launch.preflight.synced_paths import in_working_directory, redirect_python_path
+from clusterconsole.backends.launch.preflight.synced_paths import (
+    in_working_directory,
+    lead_path_with_copies,
+    redirect_python_path,
+)
 from clusterconsole.backends.launch.preview import OnPull
 from clusterconsole.backends.launch.spec.model import EnvAction, EnvEdit, LaunchSpec, Mode, NodeOverride, Role
 from clusterconsole.backends.launch.workspace import synced_name
@@ -166,6 +171,8 @@ async def visit(
 
     if spec.sync:
         redirect_python_path(environment, resolved.spec, cwd)
+        if is_unprepared and spec.setup:
+            lead_path_with_copies(environment, resolved.spec, cwd)
     awaits_python = is_unprepared and bool(spec.setup or synced_name(resolved.spec, settings.venv_script))
 
     async def try_command(spec: LaunchSpec) -> CommandTrial:
@@ -179,6 +186,7 @@ async def visit(
             python=python if (spec.runs_python or spec.mode is Mode.TORCHRUN) and not awaits_python else None,
             kind="nothing" if is_unprepared else _target_kind(spec),
             target=scripts.get(target, target),
+            script=None if is_unprepared else script_behind(spec.command, spec.module),
             log_dir=None if container else log_dir,
             timeout_s=CALL_TIMEOUT_S,
         )
@@ -207,7 +215,15 @@ def _python(spec: LaunchSpec, activation: Activation | None) -> str:
 async def _log_dir_error(session: NodeSession, log_dir: str) -> str | None:
     """The supervisor writes there, from outside the container."""
     tried = await session.try_command(
-        cwd="/", env={}, unset=(), python=None, kind="nothing", target="", log_dir=log_dir, timeout_s=CALL_TIMEOUT_S
+        cwd="/",
+        env={},
+        unset=(),
+        python=None,
+        kind="nothing",
+        target="",
+        script=None,
+        log_dir=log_dir,
+        timeout_s=CALL_TIMEOUT_S,
     )
     return decode_complete(CommandTrial, tried).log_dir_error
 

@@ -72,7 +72,8 @@ class CommandTrial:
     target_error: str | None = None
     # The error is that there is no such script or program.
     target_is_missing: bool = False
-    checksum: int | None = None
+    # Of the script that the command's interpreter or launcher is to run.
+    script_error: str | None = None
     # A program that was named without a path, and is in the working directory.
     only_in_cwd: bool = False
     has_ninja: bool = False

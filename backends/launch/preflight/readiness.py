@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from clusterconsole.backends.launch.devices.masks import is_scheduled
 from clusterconsole.backends.launch.env.expansion import is_reference
 from clusterconsole.backends.launch.env.secrets import MASK, masked
 from clusterconsole.backends.launch.findings import Finding, failure, on_nodes, warning
+from clusterconsole.backends.launch.launchers.command import script_behind
 from clusterconsole.backends.launch.planner import cores_to_share, process_count
 from clusterconsole.backends.launch.preflight.candidate import Candidate, NodeInspection
 from clusterconsole.backends.launch.preflight.inspection import Logind
@@ -17,7 +18,7 @@ from clusterconsole.backends.launch.spec.model import LaunchSpec, Mode
 _YES = ("yes", "true", "on", "1", "y", "t")
 _FIRST_ORDINARY_UID = 1000
 _LAUNCHERS = ("torchrun", "deepspeed", "accelerate", "torch.distributed.run", "torch.distributed.launch")
-_COPY = "--sync sends this directory, and `clusterconsole copy` puts files on every node."
+COPY_ADVICE = "--sync sends this directory, and `clusterconsole copy` puts files on every node."
 
 
 def node_findings(spec: LaunchSpec, node: Candidate) -> Iterator[Finding]:
@@ -26,7 +27,9 @@ def node_findings(spec: LaunchSpec, node: Candidate) -> Iterator[Finding]:
     if activation and activation.error and not visit.is_unprepared:
         yield failure("venv_script", f"the venv script {visit.settings.venv_script} {activation.error}")
     if visit.trial.cwd_error:
-        yield failure("cwd", f"the directory {visit.cwd} {visit.trial.cwd_error}", f"Give another with --cwd. {_COPY}")
+        yield failure(
+            "cwd", f"the directory {visit.cwd} {visit.trial.cwd_error}", f"Give another with --cwd. {COPY_ADVICE}"
+        )
     else:
         yield from _command_findings(spec, visit)
     if visit.trial.log_dir_error:
@@ -54,23 +57,21 @@ def version_findings(nodes: Sequence[Candidate]) -> Iterator[Finding]:
     def torch(node: Candidate) -> str | None:
         return node.visit.trial.python.torch_version if node.visit.trial.python else None
 
-    for version, usual, names in _minorities(nodes, python):
+    for version, usual, names in minorities({node.name: python(node) for node in nodes}):
         report = warning if version.rpartition(".")[0] == usual.rpartition(".")[0] else failure
         advice = "Name the same interpreter everywhere with --python."
         yield on_nodes(report("python_version", f"Python is {version}, and {usual} on the other nodes", advice), names)
-    for version, usual, names in _minorities(nodes, torch):
+    for version, usual, names in minorities({node.name: torch(node) for node in nodes}):
         yield on_nodes(warning("torch_version", f"PyTorch is {version}, and {usual} on the other nodes"), names)
 
 
-def peer_findings(spec: LaunchSpec, nodes: Sequence[Candidate]) -> Iterator[Finding]:
+def peer_findings(nodes: Sequence[Candidate]) -> Iterator[Finding]:
     """Find where nodes that run the same command differ from each other, and name the fewer."""
 
     def slots(node: Candidate) -> str | None:
         return str(len(node.assignment.slots)) if node.assignment.slots and not node.obstacles else None
 
-    for _, _, names in _minorities(nodes, lambda node: str(node.visit.trial.checksum or "")):
-        yield on_nodes(warning("script", f"{spec.command[0]} differs from the other nodes' copy", _COPY), names)
-    for count, usual, names in _minorities(nodes, slots):
+    for count, usual, names in minorities({node.name: slots(node) for node in nodes}):
         advice = "Parallelism that assumes equal nodes will break. --num-gpus takes the same number of each."
         yield on_nodes(warning("uneven", f"slots in use: {count}, and {usual} on the other nodes", advice), names)
     if any(node.facts.gpus for node in nodes):
@@ -109,15 +110,18 @@ def _command_findings(spec: LaunchSpec, visit: NodeInspection) -> Iterator[Findi
         if spec.image:
             advice = "Give its path in the image with --python, or activate it with --venv-script."
         yield failure("python", f"the interpreter {visit.python} {trial.python_error}", advice)
+    where = f"The job runs in {visit.cwd}." + ("" if spec.sync else f" {COPY_ADVICE}")
+    if spec.image:
+        where += " The container sees only that directory of the node, and what --mount adds."
     if trial.target_error:
-        advice = f"The job runs in {visit.cwd}." + ("" if spec.sync else f" {_COPY}")
+        advice = where
         if not spec.runs_python and "/" not in spec.command[0]:
             advice += " If a Python environment has it, name that with --python or --venv-script."
-        if spec.image:
-            advice += " The container sees only that directory of the node, and what --mount adds."
         if not spec.runs_python and not trial.target_is_missing:
             advice = f"Mend the file, or name what runs it, as in `bash {spec.command[0]}`."
         yield failure("script", f"{spec.command[0]} {trial.target_error}", advice)
+    if trial.script_error:
+        yield failure("script", f"{script_behind(spec.command, spec.module)} {trial.script_error}", where)
     if python and python.has_module is False:
         yield failure("script", f"{visit.python} finds no module {spec.command[0]} from {visit.cwd}")
     if python and spec.mode is Mode.TORCHRUN and not python.has_torch:
@@ -137,12 +141,11 @@ def _core_findings(spec: LaunchSpec, node: Candidate) -> Iterator[Finding]:
         yield warning("cores", "KMP_AFFINITY may undo the binding of ranks to cores", "Add --unset KMP_AFFINITY.")
 
 
-def _minorities(
-    nodes: Sequence[Candidate], value_of: Callable[[Candidate], str | None]
-) -> Iterator[tuple[str, str, list[str]]]:
+def minorities(by_node: Mapping[str, str | None]) -> Iterator[tuple[str, str, list[str]]]:
+    """Give each value but the commonest, with the commonest and the nodes that have it. Empty ones do not count."""
     groups: dict[str, list[str]] = {}
-    for node in nodes:
-        if value := value_of(node):
-            groups.setdefault(value, []).append(node.name)
+    for name, value in by_node.items():
+        if value:
+            groups.setdefault(value, []).append(name)
     usual = max(groups, key=lambda value: len(groups[value]), default="")
     return ((value, usual, names) for value, names in groups.items() if value != usual)

@@ -1,7 +1,8 @@
-"""From a spec to a checked plan. All nodes are asked at once: three requests each, and two more of the master."""
+"""From a spec to a checked plan. All nodes are asked at once: four requests each, and two more of the master."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from clusterconsole.backends.launch.devices.masks import MASK_NAMES
 from clusterconsole.backends.launch.env.arguments import with_expanded_arguments
 from clusterconsole.backends.launch.env.layers import why_dropped
 from clusterconsole.backends.launch.findings import (
+    COMMAND_STEPS,
     MAX_SHOWN_OF_A_KIND,
     NODES,
     Finding,
@@ -36,6 +38,7 @@ from clusterconsole.backends.launch.preflight.readiness import (
     peer_findings,
     version_findings,
 )
+from clusterconsole.backends.launch.preflight.scripts import Digests, by_script, read_scripts, script_findings
 from clusterconsole.backends.launch.preflight.select import NodeSelector
 from clusterconsole.backends.launch.preflight.wrappers import wrapper_findings
 from clusterconsole.backends.launch.preview import OnPull, Preview
@@ -44,7 +47,7 @@ from clusterconsole.backends.rpc.pool import SessionPool
 
 # What is said when none of the steps found anything.
 _ALL_WELL = {
-    ("script", "cwd", "python", "venv_script", "torchrun"): "the directory and the command are on every node",
+    COMMAND_STEPS: "the directory and the command are on every node",
     (ADDRESS, PORT): "the master's port is free, and every node reaches it",
     ("slots", "gpu_busy", "visibility"): "the slots fit the devices, and those are idle",
 }
@@ -102,8 +105,10 @@ async def prepare_launch(
         notes.append("This job runs in Slurm steps, and ends with its allocation.")
 
     master = plan = None
+    scripts: Digests = {}
     if nodes and len(nodes) == choice.wanted and not misfits:
-        master = await prove_master(spec, nodes, pool, afresh=attempt > 0 or bool(prefer))
+        proof = prove_master(spec, nodes, pool, afresh=attempt > 0 or bool(prefer))
+        master, scripts = await asyncio.gather(proof, read_scripts(spec, nodes, pool))
         findings += master.findings
         notes += master.notes
         findings += await wrapper_findings(pool, [node.name for node in nodes])
@@ -116,7 +121,8 @@ async def prepare_launch(
     if spec.image:
         findings += image_findings(spec.image, {node.name: node.visit.container for node in nodes})
     for role_spec, peers in roles.by_role(spec, nodes):
-        findings += [*peer_findings(role_spec, peers), *filling.node_mode_findings(role_spec, peers)]
+        findings += [*peer_findings(peers), *filling.node_mode_findings(role_spec, peers)]
+        findings += script_findings(role_spec, peers, scripts)
         findings += filled.findings if filled else nested_launcher_findings(role_spec, peers)
     if master and spec.commands and all(node.assignment.slots for node in nodes):
         plan = Planner(running, job_id, attempt, master.address, master.port).plan(nodes, choice.spares)
@@ -128,7 +134,8 @@ async def prepare_launch(
             plan = filled.applied(plan, nodes)
         plan = replace(plan, spec=spec)
         findings += list(_passes(findings, spec, nodes))
-    return Preview(spec, plan, folded(about(None, found, spec) for found in findings), tuple(notes), choice.previews())
+    all_findings = folded(about(None, found, spec) for found in findings)
+    return Preview(spec, plan, all_findings, tuple(notes), choice.previews(), script_digests=by_script(scripts))
 
 
 def _choice_findings(choice: NodeSelector, selection: Selection) -> Iterator[Finding]:

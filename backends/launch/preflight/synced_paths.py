@@ -40,10 +40,19 @@ async def in_working_directory(
 def redirect_python_path(environment: Environment, spec: LaunchSpec, directory: str) -> None:
     """Move PYTHONPATH's entries too. On a shared file system the ranks would import the files that are being edited."""
     entries = (environment.get("PYTHONPATH") or "").split(":")
-    names = [None if f"{entry}/".startswith(f"{directory}/") else synced_name(spec, entry) for entry in entries]
-    moved = [
-        os.path.normpath(os.path.join(directory, name)) if name else entry
-        for entry, name in zip(entries, names, strict=True)
-    ]
+    moved = [_copy_of(entry, spec, directory) or entry for entry in entries]
     if moved != entries:
         environment.set("PYTHONPATH", ":".join(moved), "--sync")
+
+
+def lead_path_with_copies(environment: Environment, spec: LaunchSpec, directory: str) -> None:
+    """For --setup, so that once it has made `.venv`, its `pip` is not that of the `.venv` that is being worked in."""
+    entries = (environment.get("PATH") or "").split(":")
+    led = [folder for entry in entries for folder in (*filter(None, [_copy_of(entry, spec, directory)]), entry)]
+    if led != entries:
+        environment.set("PATH", ":".join(led), "--sync")
+
+
+def _copy_of(path: str, spec: LaunchSpec, directory: str) -> str | None:
+    name = None if f"{path}/".startswith(f"{directory}/") else synced_name(spec, path)
+    return os.path.normpath(os.path.join(directory, name)) if name else None
