@@ -38,7 +38,7 @@ EXAMPLES = {
     "fetch": {"Collect each node's traces in ./traces/NODE/": "'run/*.trace' traces"},
     "launch": {
         "See what would run": "--dry-run --num-nodes 8 train.py",
-        "Send this directory, and run in it": "--sync --setup 'uv sync' --python .venv/bin/python train.py",
+        "Send this directory, and run in it": "--sync --setup 'uv sync --locked' --python .venv/bin/python train.py",
         "Train on 8 nodes, and restart on the rest": "--num-nodes 8 --max-restarts 3 train.py --lr 3e-4",
     },
     "deepspeed": {"Run an existing command line": "--hostfile hosts train.py --deepspeed_config ds.json"},

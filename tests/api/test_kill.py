@@ -52,6 +52,14 @@ def test_it_says_what_it_ends_and_ends_nothing_else(cli, start):
     assert (stray.wait(), other.poll()) == (-signal.SIGTERM, None)
 
 
+def test_it_says_that_a_ranks_job_will_fail(cli, start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("CLUSTERCONSOLE_JOB_ID", "k3x9q2ab")
+        rank = start()
+    said = cli("kill", "localhost", rank.pid, "--yes").stderr
+    assert "If job k3x9q2ab still runs, this makes it fail. `clusterconsole stop k3x9q2ab` ends it." in said
+
+
 async def test_one_process_without_a_gpu_refuses_them_all(backend, start):
     stray, bystander = start(), start(on_gpu=False)
     with pytest.raises(InputError, match=f"process {bystander.pid} .* holds no GPU"):

@@ -117,7 +117,13 @@ def attach_command(job: str | None, nodes: NodeOptions, as_json: bool) -> int:
             view = JobView(watching.printer, as_json=as_json)
             if adopted := await launches.adopt(backend, job_id):
                 watching.printer.message(adopted.text)
-            await view.show(jobs.attach(backend, job_id))
+            try:
+                await view.show(jobs.attach(backend, job_id))
+            except asyncio.CancelledError:
+                if not view.is_over:
+                    advice = f"To stop it: clusterconsole stop {job_id}"
+                    watching.printer.message(f"Detached from job {job_id}, which was not stopped. {advice}")
+                raise
             assert view.verdict
             return view.verdict.exit_code
 

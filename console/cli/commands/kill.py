@@ -30,7 +30,8 @@ from clusterconsole.widgets.base import units
 def kill_command(nodes: NodeOptions, node: str, pids: tuple[int, ...], force: bool, yes: bool, as_json: bool) -> int:
     """Signal stray processes on a node's GPUs, after saying whose and what they are.
 
-    Exits 1 if you decline, or if one still runs 5 s later. To end a job of clusterconsole's, use stop.
+    Exits 1 if you decline, or if one still runs 5 s later, and 2 if one is not there or holds no GPU.
+    To end a job of clusterconsole's, use stop.
     """
     if not yes and not sys.stdin.isatty():
         raise InputError("there is no terminal to ask on", "Add --yes to signal the processes without a question.")
@@ -43,6 +44,11 @@ def kill_command(nodes: NodeOptions, node: str, pids: tuple[int, ...], force: bo
             named = await processes.describe(backend, node, pids)
             for process in named:
                 note(_description(node, process))
+            for job in dict.fromkeys(process.job for process in named if process.job):
+                note(
+                    one_line(f"If job {job} still runs, this makes it fail. `clusterconsole stop {job}` ends it."),
+                    "warn",
+                )
             if not yes and not await _agrees(force):
                 return None
             return await processes.kill(backend, node, named, force=force)
