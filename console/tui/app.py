@@ -35,6 +35,7 @@ from clusterconsole.widgets.base.chrome import SECTIONS
 
 FRAME_S = 0.2
 LONGEST_FRAME_S = 1.5
+COVERED_FRAME_S = 10.0
 
 
 def _first_screen(section: str) -> ConsoleScreen:
@@ -84,13 +85,14 @@ class ConsoleApp(BaseApp):
             self.notify(problem, severity="warning")
         self.run_worker(self._follow_fleet())
         self.run_worker(self._keep_ages_counting())
+        self.run_worker(self._renew_covered_screens())
         self.run_worker(self._collector.run())
         if self._welcome:
             self.attempt("offer the demo", self._offer_the_demo)
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.InputEvent):
-            latency.put_input_first(self._collector, self.backend)
+            self._collector.note_input()
         if self.typeahead.admits(event):
             await super().on_event(event)
 
@@ -107,8 +109,11 @@ class ConsoleApp(BaseApp):
     async def open_job(self, job_id: str) -> None:
         """Go to the list of jobs, and put the job's screen on top."""
         from clusterconsole.console.tui.screens.foreign_job import screen_of_job
+        from clusterconsole.console.tui.screens.jobs import JobsScreen
 
         await self.open_section("jobs")
+        if isinstance(self.screen, JobsScreen):
+            self.screen.select(job_id)
         await self.push_screen(screen_of_job(job_id))
 
     async def open_launch_form(self, names: Sequence[str]) -> None:
@@ -190,6 +195,17 @@ class ConsoleApp(BaseApp):
             await asyncio.sleep(FRAME_S)
             if time.monotonic() - self._drawn_at > LONGEST_FRAME_S:
                 self.redraw()
+
+    async def _renew_covered_screens(self) -> None:
+        """Each keeps the snapshot that it last drew, which after a minute shares nothing with the newest.
+
+        That would be 40 MB a screen at 1,024 nodes.
+        """
+        while True:
+            await asyncio.sleep(COVERED_FRAME_S)
+            for screen in [screen for stack in self._screen_stacks.values() for screen in stack]:
+                if isinstance(screen, ConsoleScreen) and not screen.is_in_view and self._collector.is_user_idle:
+                    screen.refresh_view()
 
     def _take_snapshot(self, snapshot: FleetState) -> None:
         if snapshot is self.fleet:

@@ -26,15 +26,15 @@ def inked_columns(chart, role):
 
 
 def test_what_was_not_observed_is_a_gap_and_does_not_pull_the_axis_to_zero():
-    chart = Chart("heat", [(x, None if 40 <= x < 60 else 60 + x % 2) for x in range(101)], x_text=None)
+    chart = Chart("heat", [(x, None if 40 <= x < 60 else 60 + x % 2) for x in range(101)])
     inked = inked_columns(chart, chart.role)
     assert len(set(range(min(inked), max(inked))) - inked) in (7, 8, 9)
-    assert rows(chart)[-2].split("┤")[0].strip() == "60"
+    assert rows(chart)[-3].split("┤")[0].strip() == "60"
     assert "not observed" in rows(chart, cursor=50)[0]
 
 
 def test_one_spike_among_many_points_reaches_the_top():
-    chart = Chart("loss", [(x, 9 if x == 777 else 1) for x in range(5000)], x_text=None)
+    chart = Chart("loss", [(x, 9 if x == 777 else 1) for x in range(5000)])
     assert len(rows(chart)[1].partition("┤")[2].split()) == 1
 
 

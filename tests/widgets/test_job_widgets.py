@@ -1,5 +1,7 @@
 """What the job screens make of a status, and the launch form of an edit, without a terminal."""
 
+import dataclasses
+
 import pytest
 
 from clusterconsole.backends.diagnosis.verdict import Verdict
@@ -12,9 +14,10 @@ from clusterconsole.backends.model.job_status import Ending, JobState, JobStatus
 from clusterconsole.console.tui.launch_form import FIELDS, YOU, Draft
 from clusterconsole.widgets.base.ink import text_of
 from clusterconsole.widgets.job.ranks import rank_states
-from clusterconsole.widgets.job.run import RunBar, bar_cells
+from clusterconsole.widgets.job.run import RunBar, bar_cells, progress_parts
 from clusterconsole.widgets.job.verdict import evidence_lines, job_headline
 from clusterconsole.widgets.launch.variable_names import completions
+from tests.support import made_up
 
 
 def running(idle_s=0.0, ending=None):
@@ -120,3 +123,14 @@ def test_the_bar_of_a_run_shows_a_short_loss_of_time_and_names_each_earlier_fail
     first, cells, causes = map(text_of, bar.draw(118, 3))
     assert first.startswith("76% of 1,000 steps · 8m left · goodput 74.0%") and first.endswith("recovery 13s")
     assert causes.index("gpu-lost on g0") == cells.index("✖")
+
+
+def test_the_share_of_a_running_job_agrees_with_the_step_that_its_log_shows():
+    ended = made_up.overview(made_up.status())
+    running = dataclasses.replace(ended, state=JobState.RUNNING)
+
+    def share(report, logged_step):
+        return text_of(progress_parts(report, logged_step)[0])
+
+    assert share(running, 570) == "57% of 1,000 steps"
+    assert {share(running, None), share(running, 10), share(running, 5000), share(ended, 570)} == {"30% of 1,000 steps"}

@@ -3,12 +3,13 @@
 import pytest
 
 from clusterconsole.backends.api import launches
+from clusterconsole.backends.launch.findings import failure, on_nodes
 from clusterconsole.backends.launch.preview import DeviceCell, DeviceState, NodePreview, NodeRole, Preview
 from clusterconsole.backends.launch.spec.defaults import new_spec
 from clusterconsole.backends.launch.spec.model import OPTIONS
 from clusterconsole.console.tui.launch_form import FIELDS
 from clusterconsole.widgets.base.ink import text_of
-from clusterconsole.widgets.launch.preflight import roles_line
+from clusterconsole.widgets.launch.preflight import failing_nodes, roles_line
 from tests.support.console import open_console
 from tests.support.fleets import fleet_of, healthy, showing
 
@@ -21,6 +22,15 @@ def test_a_node_that_was_not_asked_is_not_counted_as_a_spare():
     nodes = [previewed("a", NodeRole.USED, 8), previewed("b", NodeRole.SPARE, 8), previewed("c", NodeRole.SPARE, 0)]
     preview = Preview(new_spec(["x"]), None, nodes={node.name: node for node in nodes})
     assert text_of(roles_line(preview)) == "other nodes: 1 spare · 1 not checked"
+
+
+@pytest.mark.parametrize(
+    ("step", "lacking", "offered"), [("script", "ab", []), ("script", "a", ["a"]), ("gpu_busy", "ab", ["a", "b"])]
+)
+def test_nodes_are_not_blamed_for_a_script_that_none_of_them_has(step, lacking, offered):
+    nodes = [previewed("a", NodeRole.USED, 8), previewed("b", NodeRole.USED, 8), previewed("c", NodeRole.SPARE, 8)]
+    found = on_nodes(failure(step, "it fails"), lacking)
+    assert failing_nodes(Preview(new_spec(["x"]), None, (found,), nodes={node.name: node for node in nodes})) == offered
 
 
 def test_each_option_has_one_field_and_each_section_one_heading():

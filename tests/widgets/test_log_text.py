@@ -26,4 +26,4 @@ def test_colours_become_the_themes_and_nothing_can_hide():
 def test_wrapping_and_highlighting_lose_nothing(text, width, wanted):
     spans = highlighted([(text[:5], "ok"), (text[5:], "")], LogPattern(wanted) if wanted else None)
     assert "".join(map(text_of, chopped(spans, width))) == text
-    assert "".join(part for part, role in spans if "reverse" in role) == wanted * text.count(wanted)
+    assert "".join(part for part, role in spans if role == "match") == wanted * text.count(wanted)

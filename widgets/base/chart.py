@@ -56,8 +56,7 @@ class Chart:
     marks: Sequence[Mark] = ()
     role: str = "ramp4"
     y_text: Callable[[float], str] = units.amount
-    # None leaves the x axis without labels.
-    x_text: Callable[[float], str] | None = time_of_day
+    x_text: Callable[[float], str] = time_of_day
     # Values that the y axis includes whatever the points are, such as 0 and 100 for a percentage.
     y_includes: tuple[float, ...] = ()
     # The least height of the y axis, so that noise does not look like an event.
@@ -79,7 +78,7 @@ def chart_lines(chart: Chart, width: int, height: int, cursor: float | None = No
 
     `margin` is the least width of the y labels, for charts whose x axes must line up.
     """
-    has_x_labels = bool(chart.x_text or chart.marks) and height > _FRAME_ROWS + 1
+    has_x_labels = height > _FRAME_ROWS + 1
     rows = max(1, height - _FRAME_ROWS + (not has_x_labels))
     y_range = _y_range(chart)
     labels = _y_labels(chart, y_range, rows)
@@ -180,12 +179,11 @@ class _Plot:
         """Give the labels that fit beside each other: the cursor's first, then the ends', the marks' and the rest."""
         start, end = self._x_range
         wanted = [(mark.x, mark.label, mark.glyph[1]) for mark in reversed(chart.marks) if self._holds(mark.x)]
-        if text := chart.x_text:
-            steps = max(1, self._columns // 20)
-            between = [start + (end - start) * step / steps for step in range(1, steps)]
-            first = [] if cursor is None else [(cursor, text(cursor), "accent")]
-            wanted = [*first, *((x, text(x), "dim") for x in (start, end)), *wanted]
-            wanted += [(x, text(x), "dim") for x in between]
+        text, steps = chart.x_text, max(1, self._columns // 20)
+        between = [start + (end - start) * step / steps for step in range(1, steps)]
+        first = [] if cursor is None else [(cursor, text(cursor), "accent")]
+        wanted = [*first, *((x, text(x), "dim") for x in (start, end)), *wanted]
+        wanted += [(x, text(x), "dim") for x in between]
         placed: list[tuple[int, str, str]] = []
         for x, label, role in wanted:
             left = max(0, min(self._column(x) - len(label) // 2, self._columns - len(label)))
@@ -254,8 +252,10 @@ class Charts(Canvas, can_focus=True):
     class Moved(Message):
         """The user moved the cursor."""
 
-    def __init__(self, *, id: str | None = None) -> None:
+    def __init__(self, *, least_width: int = _LEAST_WIDTH, id: str | None = None) -> None:
+        """`least_width` is what one chart needs for its title."""
         super().__init__(id=id)
+        self._least_width = least_width
         self.charts: Sequence[Chart] = ()
         # An x, or None to follow the newest values.
         self.cursor: float | None = None
@@ -282,7 +282,7 @@ class Charts(Canvas, can_focus=True):
         charts = self.charts
         if not charts:
             return []
-        columns = _grid_columns(len(charts), width, height)
+        columns = _grid_columns(len(charts), width, height, self._least_width)
         all_rows = math.ceil(len(charts) / columns)
         is_cut = all_rows > 1 and all_rows * _LEAST_ROWS > height
         rows = max(1, (height - 1) // _LEAST_ROWS) if is_cut else all_rows
@@ -305,7 +305,7 @@ class Charts(Canvas, can_focus=True):
             lines += [[]] * spacing
         if is_cut:
             hidden = (("↑", charts[:first]), ("↓", charts[last:]))
-            names = [f"{arrow} {', '.join(chart.title.lower() for chart in part)}" for arrow, part in hidden if part]
+            names = [f"{arrow} {', '.join(chart.title for chart in part)}" for arrow, part in hidden if part]
             lines.append([("   ".join(names), "dim")])
         return lines
 
@@ -330,8 +330,8 @@ class Charts(Canvas, can_focus=True):
         self.post_message(self.Moved())
 
 
-def _grid_columns(count: int, width: int, height: int) -> int:
+def _grid_columns(count: int, width: int, height: int, least_width: int) -> int:
     """The fewest columns that leave each chart a good height, since a wider chart shows more of the x axis."""
-    most = max(1, min(count, (width + _GAP) // (_LEAST_WIDTH + _GAP)))
+    most = max(1, min(count, (width + _GAP) // (least_width + _GAP)))
     fitting = (columns for columns in range(1, most) if math.ceil(count / columns) * (_LEAST_ROWS + 3) <= height)
     return next(fitting, most)

@@ -1,8 +1,8 @@
 """Lines of (text, role) spans, and the ink that paints them in the theme's colours.
 
 Text is never markup, and is made plain here. A role is one or more words: a colour of the palette (`dim`, `accent`,
-`fail`, `ramp3`, `series0`, ...), `bold`, `underline`, `reverse`, a background (`cursor`, `card`, `shade2`,
-`heat4`) or `label` (dim; a wrapped line that starts with a label hangs after it).
+`fail`, `ramp3`, `series0`, ...), `bold`, `underline`, `reverse`, a background (`cursor`, `card`, `match`,
+`shade2`, `heat4`) or `label` (dim; a wrapped line that starts with a label hangs after it).
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ Line = Sequence[Span | str]
 
 _SHADES = frozenset(f"{name}{step}" for name in ("shade", "heat") for step in range(RAMP_STEPS))
 _WORDS = re.compile(r"\s+|\S+")
+_ONE_CELL_EACH = re.compile(f"[ -~{re.escape(''.join(map(chr, TO_ASCII)))}]*")
 
 
 class Ink:
@@ -42,6 +43,12 @@ class Ink:
         tinted = colour and not palette.ansi
         self._words["cursor"] = Style(bgcolor=Color.parse(palette.cursor).rich_color) if tinted else Style(bold=True)
         self._words["card"] = Style(bgcolor=Color.parse(palette.raised).rich_color) if tinted else Style()
+        # A warning's colour is dark on a light theme, and too heavy as a background.
+        self._words["match"] = (
+            self._words["text"] + Style(bgcolor=Color.parse(palette.warn).lighten(0.45).rich_color, bold=True)
+            if tinted and not palette.dark
+            else self._words["warn"] + self._words["reverse"]
+        )
         self._words |= dict.fromkeys(_SHADES, Style())
         if colour:
             self._words |= {
@@ -50,27 +57,19 @@ class Ink:
         if palette.ansi:
             self._words["dim"] = self._words["excluded"] = Style(dim=True)
         self._words["label"] = self._words["dim"]
-        self._styles: dict[tuple[Style, str], Style] = {}
-
-    def style(self, role: str, base: Style) -> Style:
-        """The style of a role, laid over the widget's own."""
-        style = self._styles.get((base, role))
-        if style is None:
-            # A shade stands for a value, so it shows through the cursor's row.
-            words = sorted(role.split(), key=_SHADES.__contains__)
-            style = Style.chain(base, *(self._words[word] for word in words))
-            self._styles[base, role] = style
-        return style
+        # By the widget's style, and then by role: a style is slow to hash, so that is done once for a line.
+        self._styles: dict[Style, dict[str, Style]] = {}
 
     def strip(self, line: Line, width: int, base: Style) -> Strip:
         """Render a line as exactly `width` cells: padded, or cut with an ellipsis."""
-        return Strip(
-            [
-                Segment(text if self._unicode else text.translate(TO_ASCII), self.style(role, base))
-                for text, role in merged(fit(line, width))
-            ],
-            width,
-        )
+        styles, segments = self._styles.setdefault(base, {}), []
+        for text, role in merged(fit(line, width)):
+            if role not in styles:
+                # A shade or a match says something, so it shows through the cursor's row.
+                words = sorted(role.split(), key=lambda word: word in _SHADES or word == "match")
+                styles[role] = Style.chain(base, *(self._words[word] for word in words))
+            segments.append(Segment(text if self._unicode else text.translate(TO_ASCII), styles[role]))
+        return Strip(segments, width)
 
 
 def spans(line: Line) -> list[Span]:
@@ -191,12 +190,12 @@ def wrap(line: Line, width: int) -> list[list[Span]]:
 
 
 def _cells(text: str) -> int:
-    return len(text) if text.isascii() or text.translate(TO_ASCII).isascii() else cell_len(text)
+    return len(text) if text.isascii() or _ONE_CELL_EACH.fullmatch(text) else cell_len(text)
 
 
 @functools.cache
 def _is_only_colour(role: str) -> bool:
-    return {"underline", "reverse", "cursor", "card", "label", *_SHADES}.isdisjoint(role.split())
+    return {"underline", "reverse", "cursor", "card", "match", "label", *_SHADES}.isdisjoint(role.split())
 
 
 def _safe(text: str) -> str:

@@ -24,7 +24,6 @@ class Pane(Vertical):
         self._title_line = PaneTitle(self)
         super().__init__(self._title_line, *children, id=id)
         self.title = title
-        # Whose it is, for when it is maximised and hides the screen's own title.
         self.subject = ""
         self.note: Line = ()
         self.badge: Line = ()
@@ -35,6 +34,12 @@ class Pane(Vertical):
         self._title_line.redraw()
         if isinstance(self.parent, Deck):
             self.parent.tabs.redraw()
+
+    def name_subject(self, subject: str) -> None:
+        """Say in the title whose pane it is, for while it is maximised and hides the screen's own title."""
+        if subject != self.subject:
+            self.subject = subject
+            self._title_line.redraw()
 
     def focus_inside(self) -> None:
         """Focus the first visible child that takes focus."""
@@ -58,8 +63,7 @@ class PaneTitle(Canvas):
     def draw(self, width: int, height: int) -> Sequence[Line]:
         """Give the title, bright while the pane has the focus, and its note."""
         role = "accent bold" if self._pane.has_focus_within else "dim bold"
-        names_subject = self._pane.subject and self._pane.is_maximized
-        subject = [(self._pane.subject, "bold"), (" › ", "dim")] if names_subject else []
+        subject = [(self._pane.subject, "bold"), (" › ", "dim")] if self._pane.subject else []
         return [[*subject, (self._pane.title.upper(), role), "  ", *self._pane.note]]
 
 

@@ -30,7 +30,7 @@ class Heading(NamedTuple):
 def choose_headings(rows: Sequence[MatrixRow], width: int, opened: Collection[str], *, compact: bool) -> list[Heading]:
     """Choose the columns that fit in `width`.
 
-    A check that is in trouble somewhere stands alone, and so do whole groups for as long as there is room. When
+    For as long as there is room, checks in trouble stand alone, the worst first, and then whole groups. When
     `compact`, each group is one column. Those that the user `opened` are spread out, room or not.
     """
     groups: dict[str, list[str]] = defaultdict(list)
@@ -38,14 +38,15 @@ def choose_headings(rows: Sequence[MatrixRow], width: int, opened: Collection[st
     for check_id, found in seen.items():
         if found != {CheckStatus.SKIPPED}:
             groups[describe(check_id).group].append(check_id)
-    troubled = {check_id for check_id, found in seen.items() if found - {CheckStatus.PASS, CheckStatus.SKIPPED}}
+    troubled = [check_id for check_id, found in seen.items() if found - {CheckStatus.PASS, CheckStatus.SKIPPED}]
+    troubled.sort(key=lambda check_id: min(map(CHECK_ORDER.index, seen[check_id])))
 
     def headings(alone: Collection[str]) -> list[Heading]:
         return [heading for group, ids in groups.items() for heading in _group(group, ids, alone)]
 
     alone = {check_id for group in opened for check_id in groups.get(group, ())}
     if not compact:
-        for more in (troubled, *groups.values()):
+        for more in (*([check_id] for check_id in troubled), *groups.values()):
             if width_needed(headings(alone.union(more))) <= width:
                 alone.update(more)
     return headings(alone)

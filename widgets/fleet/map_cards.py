@@ -11,7 +11,7 @@ from clusterconsole.backends.fleet.state import Condition, NodeState
 from clusterconsole.backends.model.fabric import fabric_ports
 from clusterconsole.backends.telemetry.samples import NodeTelemetry, percent_of
 from clusterconsole.widgets.base import glyphs, units
-from clusterconsole.widgets.base.ink import Line, Span, fit, joined, restyled, spread
+from clusterconsole.widgets.base.ink import Line, Span, fit, joined, restyled, spread, width_of
 from clusterconsole.widgets.fleet.map_cells import Spot
 from clusterconsole.widgets.fleet.map_data import MapData
 from clusterconsole.widgets.fleet.metrics import heat
@@ -22,6 +22,7 @@ MAX_CARDS_ZOOMED = 256
 # Beside the name of a card that has no footer.
 FIGURE_WIDTH = 4
 MAX_WIDTH = 64
+MOST_UPRIGHT_LINES = 6
 DETAIL_FROM_WIDTH = 38
 # Wide enough that a figure belongs to the bar before it, and not to the label after it.
 BETWEEN_BARS = "    "
@@ -41,10 +42,12 @@ class Gauge(NamedTuple):
 
 
 class CardShape(NamedTuple):
-    # The bars stand in this many columns, or with 0 upright in one line.
+    # The bars stand in this many columns, or with 0 upright, side by side.
     columns: int
     least_width: int
     footer: bool = True
+    # The height of upright bars.
+    lines: int = 1
 
 
 _SHAPES = (
@@ -66,7 +69,7 @@ class Cards:
         self._has_footer = shape.footer
         self._map_data = MapData()
         self._drawn: dict[int, list[Line]] = {}
-        self._bar_lines = math.ceil(devices / shape.columns) if shape.columns else 1
+        self._bar_lines = math.ceil(devices / shape.columns) if shape.columns else shape.lines
         longest_name = min(24, max(map(len, names)))
         title_width = longest_name + 4 + (0 if shape.footer else FIGURE_WIDTH)
         least_width = max(title_width, shape.least_width, 0 if shape.columns else devices + 3)
@@ -118,12 +121,19 @@ class Cards:
         title: Line = [glyphs.glyph(node.condition), " ", (node.name, "bold accent" if highlighted else "bold")]
         figure = map_data.figure(node.name) if telemetry else ""
         figure_role = glyphs.heat(telemetry.load.temperature_c) if telemetry and map_data.metric == "temp" else ""
-        lines: list[Line] = [spread(title, doing(node, badge) if self._has_footer else [(figure, figure_role)], width)]
+        # Upright bars have no figures of their own, and a fault takes the footer's.
+        is_figureless = not self._columns and (node.trouble or node.exclusion)
+        shows_figure = not self._has_footer or (is_figureless and map_data.is_numeric and figure)
+        beside = [(figure, figure_role)] if shows_figure else doing(node, badge)
+        room = width - width_of(title) - 1
+        if not shows_figure and width_of(beside) > room > FIGURE_WIDTH:
+            beside = fit(beside, room)
+        lines: list[Line] = [spread(title, beside, width)]
         if self._columns:
             role = badge[1] if badge and map_data.metric == "job" else "busy"
             lines += self._bars(gauges, width, role)
         else:
-            lines.append(_upright(gauges, width))
+            lines += [_upright(gauges, width, level, self._bar_lines) for level in reversed(range(self._bar_lines))]
         if self._has_footer:
             lines.append(_footer(node, map_data, width))
         return lines
@@ -143,8 +153,17 @@ def fitting_cards(names: Sequence[str], devices: int, width: int, height: int, *
         return None
     for shape in _SHAPES:
         cards = Cards(names, width, devices, shape)
-        if cards.height <= height:
-            return cards
+        if cards.height > height:
+            continue
+        if fills and not shape.columns:
+            lines = min(MOST_UPRIGHT_LINES, 1 + (height - cards.height) // len(cards.rows))
+            return Cards(names, width, devices, shape._replace(lines=lines))
+        # The room that a zoom leaves goes to more rows of wider cards.
+        for least_width in range(MAX_WIDTH, shape.least_width, -1) if fills else ():
+            wider = Cards(names, width, devices, shape._replace(least_width=least_width))
+            if wider.height <= height and (len(wider.rows[0]) + 0.5) * MAX_WIDTH > width:
+                return wider
+        return cards
     return None
 
 
@@ -176,7 +195,8 @@ def _gpu_gauges(node: NodeState, telemetry: NodeTelemetry, metric: str) -> list[
         label, fault = str(gpu.index), device_fault(node, gpu.index, lost=gpu.lost)
         used, capacity = gpu.memory_used_bytes, capacities.get(gpu.index)
         memory = "0G" if used == 0 else units.size(used)
-        detail = f"{memory:>6}{units.celsius(gpu.temperature_c):>5}{units.watts(gpu.power_w):>6}"
+        other = units.percent(gpu.utilization_pct) if metric == "temp" else units.celsius(gpu.temperature_c)
+        detail = f"{memory:>6}{other:>5}{units.watts(gpu.power_w):>6}"
         if gpu.lost:
             gauge = Gauge(label, None, "lost")
         elif metric == "temp":
@@ -209,12 +229,15 @@ def _bar(gauge: Gauge, label_width: int, width: int, role: str) -> Line:
     ]
 
 
-def _upright(gauges: list[Gauge], width: int) -> Line:
+def _upright(gauges: list[Gauge], width: int, level: int, lines: int) -> Line:
+    """One line of the bars. Level 0 is the lowest."""
     each = max(1, width // max(1, len(gauges)))
     line = []
     for gauge in gauges:
-        bar, role = glyphs.block(gauge.share)
-        fault = [gauge.fault] if gauge.fault else []
+        filled = None if gauge.share is None else gauge.share * lines - level
+        bar = " " if level and (filled or 0) <= 0 else glyphs.block(filled)[0]
+        role = glyphs.block(gauge.share)[1]
+        fault = [gauge.fault if level == 0 else (" ", "")] if gauge.fault else []
         line += [*fault, ((bar * (max(1, each - 1) - len(fault))).ljust(each - len(fault)), gauge.heat or role)]
     return line
 

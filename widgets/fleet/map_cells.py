@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from clusterconsole.widgets.base.ink import Line, Span, merged, restyled
-from clusterconsole.widgets.fleet.map_data import MapData, short_name
+from clusterconsole.widgets.fleet.map_data import BOTH_FROM_WIDTH, MapData, short_name
 
 BLOCK_CELLS = 10
 MAX_LABEL = 12
@@ -37,7 +37,7 @@ class Cells:
 
     def __init__(self, names: Sequence[str], width: int, height: int, *, by_rack: bool, fills: bool = False) -> None:
         """A map that `fills` its room takes cells large enough for figures, and spaces its rows."""
-        self._indent = min(MAX_LABEL, max(len(short_name(name)) for name in names)) + 1
+        label_width = min(MAX_LABEL, max(len(short_name(name)) for name in names))
         self._map_data = MapData()
         self._drawn: dict[int, list[Span]] = {}
         racks = _racks(names) if by_rack else [names]
@@ -46,6 +46,8 @@ class Cells:
             if is_too_large and nodes_per_cell < _DENSITIES[-1][0]:
                 continue
             self.nodes_per_cell = nodes_per_cell
+            # Cells that bear their nodes' names need no label before their row.
+            self._indent = 1 if cell_width > BOTH_FROM_WIDTH else label_width + 1
             self.rows = self._arrange(racks, cell_width, max(BLOCK_CELLS, width - self._indent))
             if len(self.rows) <= height:
                 break
@@ -72,7 +74,7 @@ class Cells:
         return lines
 
     def _line(self, map_data: MapData, y: int, cursor: int | None, focused: bool) -> list[Span]:
-        label = short_name(self.rows[y][0].names[0])[1 - self._indent :]
+        label = short_name(self.rows[y][0].names[0])[1 - self._indent :] if self._indent > 1 else ""
         if cursor is None:
             label_role = "dim"
         elif focused:

@@ -181,7 +181,7 @@ class IssueTable(Table[tuple[str, str]]):
             issue = self.issues[key]
             nodes = node_set(issue.nodes)
             summary = [(issue.summary, ""), ("" if issue.check_id else retry_note(fleet.nodes[issue.nodes[0]]), "dim")]
-            age = units.duration(time.time() - issue.since) if issue.since else ""
+            age = units.age(time.time() - issue.since) if issue.since else ""
             return [
                 glyphs.glyph(issue.condition),
                 (nodes, f"bold {glyphs.emphasis(issue.condition)}"),
@@ -219,7 +219,7 @@ class JobTable(Table[str]):
 
         def cells(job_id: str) -> list[Cell]:
             job, badge = self.jobs[job_id], map_data.job_badges.get(job_id)
-            age = units.duration(time.time() - (job.ended_at or job.created_at))
+            age = units.age(time.time() - (job.ended_at or job.created_at))
             when = f"{age} ago" if job.state.ended else age
             state = (f"{job.state} {when}", glyphs.emphasis(job.state) or "dim")
             mark = badge if badge and map_data.metric == "job" else glyphs.glyph(job.state)

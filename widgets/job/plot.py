@@ -17,6 +17,8 @@ from clusterconsole.widgets.base.units import amount, moment
 from clusterconsole.widgets.job.run import clock
 from clusterconsole.widgets.job.trends import with_unit
 
+LEAST_WIDTH = 26
+
 
 def metrics_line(metrics: Metrics) -> Line:
     """The latest step, loss and throughput, as far as they are known."""
@@ -37,12 +39,17 @@ def training_charts(metrics: Metrics) -> list[Chart]:
             title,
             [(place / max(1, len(values) - 1), value) for place, value in enumerate(values)],
             role=role,
-            x_text=None,
+            x_text=_place_in_log,
             y_includes=includes,
         )
         for title, values, role, includes in curves
         if values
     ]
+
+
+def _place_in_log(share: float) -> str:
+    """Only the ends are named: a log's steps may go back, and its lines may have no times."""
+    return {0.0: "first", 1.0: "latest"}.get(share, "")
 
 
 def run_charts(report: JobReport) -> list[Chart]:
@@ -94,7 +101,7 @@ def _chart(curve: Curve, ends: tuple[float, float], marks: Sequence[Mark], x_tex
 
 class TrainingPane(Pane):
     def __init__(self) -> None:
-        self._charts = Charts()
+        self._charts = Charts(least_width=LEAST_WIDTH)
         self._metrics = Metrics()
         self._run: JobReport | None = None
         self._run_charts: list[Chart] = []

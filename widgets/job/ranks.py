@@ -205,7 +205,7 @@ class RanksPane(Pane):
         spare = self.size.width - 5 - remark_width - sum(column.width + column.gap for column in columns + figures)
         spark = max(0, min(len(self._fleet.history), spare - 2)) if self._gpu_pct else 0
         if spark:
-            columns.append(Column(width=spark, gap=1 if figures else 2))
+            columns.append(Column(self._title("LOAD") if spark >= len("LOAD") else "", spark, gap=1 if figures else 2))
         self.table.columns = [*columns, *figures, Column()]
         self.table.show(self._order, lambda node: self._cells(node, spark, has_load))
         first_remark, _ = self._remarks[self._order[0]]

@@ -32,12 +32,13 @@ def clock(report: JobReport, at: float) -> str:
     return time.strftime(form, time.localtime(at))
 
 
-def progress_parts(report: JobReport) -> list[Line]:
-    """Say how far the job is, the most important first."""
+def progress_parts(report: JobReport, logged_step: int | None = None) -> list[Line]:
+    """Say how far the job is, the most important first. Its log is some seconds ahead of its recording."""
     progress = report.progress
     parts: list[Line] = []
     if progress.total_steps and progress.step is not None:
-        share = math.floor(100 * progress.step / progress.total_steps)
+        is_ahead = report.state.is_live and progress.step < (logged_step or 0) <= progress.total_steps
+        share = math.floor(100 * (logged_step if logged_step and is_ahead else progress.step) / progress.total_steps)
         parts.append([(f"{share}%", "bold"), (f" of {progress.total_steps:,} steps", "dim")])
     if progress.left_s is not None:
         parts.append([(units.duration(progress.left_s), "bold"), (" left", "dim")])
@@ -100,13 +101,14 @@ class RunBar(Canvas):
         super().__init__(id="run")
         self._report: JobReport | None = None
         self._is_brief = False
+        self._logged_step: int | None = None
         self.display = False
 
-    def show(self, report: JobReport | None, *, brief: bool) -> None:
+    def show(self, report: JobReport | None, *, brief: bool, logged_step: int | None = None) -> None:
         """Draw a run, in one line if `brief`. It is hidden while there is nothing to tell of it."""
-        if report is not self._report or brief != self._is_brief:
+        if report is not self._report or (brief, logged_step) != (self._is_brief, self._logged_step):
             height = self._height
-            self._report, self._is_brief = report, brief
+            self._report, self._is_brief, self._logged_step = report, brief, logged_step
             self.display = bool(report and (report.time_s.training is not None or len(report.attempts) > 1))
             if height != self._height:
                 self.refresh(layout=True)
@@ -126,7 +128,7 @@ class RunBar(Canvas):
             return []
         start = f"{clock(report, report.started_at)} "
         if self._is_brief:
-            progress = joined(progress_parts(report)[:2])
+            progress = joined(progress_parts(report, self._logged_step)[:2])
             return [
                 [
                     (start, "dim"),
@@ -142,7 +144,7 @@ class RunBar(Canvas):
             for activity, seconds in report.seconds_by_activity().items()
             if activity is not Activity.TRAINING and seconds >= 1
         ]
-        legend, parts = joined(lost, "  "), progress_parts(report)
+        legend, parts = joined(lost, "  "), progress_parts(report, self._logged_step)
         while len(parts) > 1 and width_of(joined(parts)) + width_of(legend) + 2 > width:
             parts.pop()
         progress = joined(parts)

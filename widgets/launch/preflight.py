@@ -13,7 +13,7 @@ from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.launch.describe import command_text, plan_summary, shown_environment
 from clusterconsole.backends.launch.env.layers import why_dropped
 from clusterconsole.backends.launch.env.secrets import MASK, masked, masked_command, masked_text
-from clusterconsole.backends.launch.findings import Finding
+from clusterconsole.backends.launch.findings import COMMAND_STEPS, Finding
 from clusterconsole.backends.launch.plan import LaunchPlan, NodePlan
 from clusterconsole.backends.launch.preview import NodeRole, Preview
 from clusterconsole.backends.launch.spec.model import OPTIONS, PER_NODE, EnvAction, EnvEdit, LaunchSpec
@@ -68,7 +68,10 @@ def _edit_text(edit: EnvEdit) -> str:
 
 def failing_nodes(preview: Preview) -> list[str]:
     """Name the nodes that fail preflight, if the job would have some node without them."""
-    blamed = {name for finding in preview.failures for name in finding.nodes}
+    used = {name for name, node in preview.nodes.items() if node.role is NodeRole.USED}
+    # What all of the job's nodes lack was most likely mistyped, and their spares would lack it too.
+    own = (each for each in preview.failures if not (each.id in COMMAND_STEPS and used.issubset(each.nodes)))
+    blamed = {name for finding in own for name in finding.nodes}
     if all(name in blamed or node.reason for name, node in preview.nodes.items()):
         return []
     return [name for name in preview.nodes if name in blamed]

@@ -343,7 +343,7 @@ class ViewBar(Canvas):
 
     @property
     def _titled(self) -> bool:
-        return not self.screen.has_class("-compact")
+        return not (self.screen.has_class("-compact") or self._pane.is_maximized)
 
     def _tab(self, showing: Showing) -> list[Span]:
         pane = self._pane

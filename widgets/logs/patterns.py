@@ -10,6 +10,7 @@ import time
 import regex
 
 from clusterconsole.backends.core.errors import InputError
+from clusterconsole.backends.core.input_first import give_way
 from clusterconsole.backends.core.text import MAX_SHOWN_BYTES
 from clusterconsole.backends.logs.search import lines_holding, without_escapes
 
@@ -81,8 +82,10 @@ class LogPattern:
             for number, line in enumerate(lines):
                 if search(line[:MAX_SHOWN_BYTES], concurrent=False, timeout=LINE_LIMIT_S):
                     found.append(number)
-                if number % 16 == 15 and time.thread_time() > deadline:
-                    raise TimeoutError
+                if number % 16 == 15:
+                    give_way()
+                    if time.thread_time() > deadline:
+                        raise TimeoutError
         except TimeoutError:
             raise SlowPattern(self) from None
         return found

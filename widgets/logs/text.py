@@ -40,7 +40,7 @@ def highlighted(spans: Sequence[Span], pattern: LogPattern | None) -> Sequence[S
         return spans
     cuts = [cut for place in pattern.places("".join(text for text, _ in spans)) for cut in place]
     pieces = _divided(spans, cuts)
-    return [(text, "warn reverse" if index % 2 else role) for index, piece in enumerate(pieces) for text, role in piece]
+    return [(text, "match" if index % 2 else role) for index, piece in enumerate(pieces) for text, role in piece]
 
 
 def chopped(spans: Sequence[Span], width: int) -> list[list[Span]]:

@@ -15,6 +15,8 @@ from clusterconsole.widgets.base.ink import Line, Span, joined, labelled
 from clusterconsole.widgets.base.table import Cell, Column, Table
 from clusterconsole.widgets.node.text import retry_note
 
+TOLD_ABOVE = "see above"
+
 
 class CheckTable(Table[str]):
     """One node's checks, worst first."""
@@ -23,8 +25,8 @@ class CheckTable(Table[str]):
         super().__init__(empty="Not checked yet.")
         self._node_name = ""
 
-    def show_checks(self, node: NodeState) -> None:
-        """Show the node's checks. While the table has the focus, its rows keep their order."""
+    def show_checks(self, node: NodeState, told: CheckResult | None = None, pointer: str = TOLD_ABOVE) -> None:
+        """Show the node's checks, with only a `pointer` to the one `told` nearby. The focus holds the rows' order."""
         checks = {check.id: check for check in node.checks}
         held = self.has_focus and node.name == self._node_name and checks.keys() == set(self.keys)
         self._node_name = node.name
@@ -33,7 +35,8 @@ class CheckTable(Table[str]):
         def cells(check_id: str) -> list[Cell]:
             check = checks[check_id]
             role = "dim" if node.error else glyphs.emphasis(check.status)
-            return [glyphs.glyph(check.status), (check.id, role), (check.summary, role or "dim")]
+            summary = (pointer, "dim") if check is told else (check.summary, role or "dim")
+            return [glyphs.glyph(check.status), (check.id, role), summary]
 
         self.show(self.keys if held else list(checks), cells)
 
@@ -56,7 +59,7 @@ def evidence_lines(
         seen = f"since {units.moment(since)} ({units.duration(time.time() - since)})"
     rows: list[tuple[str, Line | str | None]] = [
         ("Expected", check.expected),
-        ("Found", None if is_told and check.found == check.summary else check.found),
+        ("Found", [(TOLD_ABOVE, "dim")] if check.found == check.summary else check.found),
         ("Source", None if brief else check.source),
         ("Seen", seen),
         ("Next", None if is_told else check.advice),

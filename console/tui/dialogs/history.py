@@ -88,6 +88,6 @@ def _cells(tally: history.NodeTally) -> Sequence[Cell]:
     return [
         [glyphs.WARN if tally.repeat_offender else " ", f" {tally.name}"],
         *((f"{count:,}", "" if count else "dim") for count in (tally.failures, tally.exclusions, tally.outages)),
-        units.duration(time.time() - tally.last.at),
+        units.age(time.time() - tally.last.at),
         f"{tally.last.kind}: {tally.last.text}",
     ]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import ClassVar, NamedTuple, TypeVar, cast
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.screen import Screen
+from textual.widget import Widget
 from textual.worker import Worker
 
 from clusterconsole.backends.api.thread import BackendThread
@@ -57,8 +58,8 @@ class ConsoleScreen(Screen[None]):
         Binding("2", "app.section('health')", "Go to the health checks", show=False, id="app.health"),
         Binding("3", "app.section('launch')", "Go to the launch form", show=False, id="app.launch"),
         Binding("4", "app.section('jobs')", "Go to the jobs", show=False, id="app.jobs"),
-        Binding("tab", "app.focus_next", "Next pane", show=False, id="app.next_pane"),
-        Binding("shift+tab", "app.focus_previous", "Previous pane", show=False, id="app.previous_pane"),
+        Binding("tab", "pane(1)", "Next pane", show=False, id="app.next_pane"),
+        Binding("shift+tab", "pane(-1)", "Previous pane", show=False, id="app.previous_pane"),
         Binding("plus", "zoom", "zoom", id="app.zoom", tooltip="Zoom the pane in or out"),
         Binding("colon,ctrl+p", "app.command_palette", "find", id="app.palette", tooltip="Find a command or a node"),
         Binding("T", "app.next_theme", "Next theme", show=False, id="app.theme"),
@@ -78,6 +79,12 @@ class ConsoleScreen(Screen[None]):
     @property
     def fleet(self) -> FleetState:
         return self.console_app.fleet
+
+    @property
+    def is_in_view(self) -> bool:
+        """Whether nothing covers it but dialogs. Textual's `is_current` is true under one whole screen too."""
+        screens = [screen for screen in self.app.screen_stack if isinstance(screen, ConsoleScreen)]
+        return bool(screens) and screens[-1] is self
 
     @property
     def is_compact(self) -> bool:
@@ -105,6 +112,11 @@ class ConsoleScreen(Screen[None]):
     def possible_actions(self) -> Mapping[str, object]:
         """Say which actions make sense now, by a true or a false value. One that is left out always does."""
         return {}
+
+    def look_at(self, in_view: Iterable[str], opened: str | None = None) -> None:
+        """Say which nodes it shows, so that they are sampled most often while it is in view."""
+        if self.is_in_view:
+            self.console_app.look_at(in_view, opened)
 
     def attempt(self, what: str, work: Callable[[], Awaitable[object]], *, group: str | None = None) -> Worker[None]:
         """Run `work` until it ends or the screen closes. An error shows as "Could not <what>".
@@ -152,6 +164,21 @@ class ConsoleScreen(Screen[None]):
             self.query_one("#too-small", TextView).show([*counts_lines(self.fleet), [], advice])
         else:
             self.update_view()
+            self._name_the_zoomed_pane()
+
+    @property
+    def subject(self) -> str:
+        """What the screen is about, which a zoomed pane's title then says."""
+        return ""
+
+    def _name_the_zoomed_pane(self) -> None:
+        if isinstance(self.maximized, Pane):
+            self.maximized.name_subject(self.subject)
+
+    def minimize(self) -> None:
+        if isinstance(self.maximized, Pane):
+            self.maximized.name_subject("")
+        super().minimize()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         """Tell Textual whether an action's key works now."""
@@ -172,12 +199,25 @@ class ConsoleScreen(Screen[None]):
         self.console_app.action_section(event.section)
 
     def action_zoom(self) -> None:
-        holders: Sequence[Any] = self.focused.ancestors_with_self if self.focused else ()
         if self.maximized:
             self.minimize()
-        elif pane := next((holder for holder in holders if isinstance(holder, Pane)), None):
+        elif pane := self.focused and _pane_of(self.focused):
             self.maximize(pane, container=False)
         self.call_after_refresh(self.refresh_view)
+
+    def action_pane(self, step: int) -> None:
+        """A zoom goes along. Textual orders the focus by places on the screen, which the other panes then lack."""
+        if not isinstance(zoomed := self.maximized, Pane):
+            move = self.focus_next if step > 0 else self.focus_previous
+            move()
+            return
+        entrances = {_pane_of(widget): widget for widget in reversed(self.focus_chain)}
+        panes = [pane for pane in self.query(Pane) if pane in entrances or pane is zoomed]
+        following = panes[(panes.index(zoomed) + step) % len(panes)]
+        if following is not zoomed:
+            self.minimize()
+            self.set_focus(entrances[following])
+            self.action_zoom()
 
     def action_escape(self) -> None:
         if self.maximized:
@@ -209,3 +249,7 @@ class ConsoleScreen(Screen[None]):
         width, height = self.app.size
         self.set_class(self.is_compact, "-compact")
         self.set_class(width < TINY_BELOW[0] or height < TINY_BELOW[1], "-tiny")
+
+
+def _pane_of(widget: Widget) -> Pane | None:
+    return next((holder for holder in widget.ancestors_with_self if isinstance(holder, Pane)), None)

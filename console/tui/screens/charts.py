@@ -26,7 +26,7 @@ from clusterconsole.widgets.node.text import device_title
 SPANS_S = {"1m": 60, "10m": 600, "1h": 3600, "6h": 6 * 3600, "24h": 24 * 3600}
 FIRST_SPAN = "10m"
 # A chart is drawn anew about as often as it moves by a dot.
-REDRAWS_A_SPAN = 300
+REDRAWS_A_SPAN = 150
 LONGEST_PAUSE_S = 30
 
 
@@ -58,6 +58,10 @@ class ChartsScreen(ConsoleScreen):
         self._title = TextView(id="title", classes="headline", wraps=False)
         self._event = TextView(id="event", wraps=False)
 
+    @property
+    def subject(self) -> str:
+        return f"{self.node_name} {device_title(self.device)}"
+
     def compose_body(self) -> ComposeResult:
         """Yield the title, the charts, and the event at the cursor."""
         yield self._title
@@ -68,11 +72,10 @@ class ChartsScreen(ConsoleScreen):
 
     def update_view(self) -> None:
         """Draw the title and the event. The charts change only when they are read."""
-        self.console_app.look_at((), self.node_name)
+        self.look_at((), self.node_name)
         width, tabs = self.app.size.width - PANE_EDGES, [span for _, tab in self._tabs() for span in tab]
         self._title.show([[*fit(self._heading(), width - width_of(tabs)), *tabs]])
         pane = self.query_one(Pane)
-        pane.subject = f"{self.node_name} {device_title(self.device)}"
         pane.annotate([("the sparse line is the peers' median", "dim")])
         self._event.show([self._event_line()])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual import events
@@ -31,8 +31,9 @@ from clusterconsole.widgets.fleet.device_matrix import DeviceMatrix
 from clusterconsole.widgets.fleet.usage import UserTable, usage_line
 from clusterconsole.widgets.node.text import device_title, node_set
 
-# The cells are live. Their order and marks follow at this pace, and at least each second.
-NODES_RANKED_PER_S = 512
+# The cells are live. Their order and marks follow at this pace, within these bounds.
+NODES_RANKED_PER_S = 128
+SHORTEST_RANKING_GAP_S, LONGEST_RANKING_GAP_S = 1, 16
 MOST_SLOW_RAILS = 2
 CHART_ROWS = 9
 CHARTED_S = 600
@@ -72,7 +73,6 @@ class DevicesScreen(NodeListScreen):
         self._charted: tuple[str, Device, Metric] | None = None
         self._matrix_pane = Pane("Devices", self.matrix, self._detail, self.charts, id="devices")
         self._users_pane = Pane("Users", self.users)
-        self._follows_the_worst = True
         self.matrix.is_marked = self.marks.names.__contains__
 
     def compose_body(self) -> ComposeResult:
@@ -99,7 +99,7 @@ class DevicesScreen(NodeListScreen):
         listed = fleet.nodes if matching is None else matching
         self.matrix.empty = "No node matches the filter. Press esc to clear it." if ranking.names else "Comparing."
         self.matrix.show_devices([name for name in ranking.names if name in listed], fleet, ranking)
-        if self._follows_the_worst and self.matrix.keys:
+        if not self.touched and self.matrix.keys:
             self._go_to_the_worst()
         self.users.show_users(fleet.usage)
         self._headline.show(self._headlines(self.app.size.width - PANE_EDGES))
@@ -107,13 +107,7 @@ class DevicesScreen(NodeListScreen):
         self._matrix_pane.annotate(self._note(None if matching is None else len(matching)))
         self._show_detail()
 
-    def act(self, what: str, work: Callable[[Sequence[NodeState]], Awaitable[object]]) -> None:
-        """After an action, the cursor stays on its target."""
-        self._follows_the_worst = False
-        super().act(what, work)
-
     def on_table_moved(self) -> None:
-        self._follows_the_worst = False
         self._show_detail()
 
     def on_table_chosen(self) -> None:
@@ -135,22 +129,24 @@ class DevicesScreen(NodeListScreen):
         elif self.focused is self.matrix and (name := self.matrix.current):
             names = device_names(self.fleet.nodes[name], self._ranking.metric)
             if self.matrix.place < len(names):
-                self._follows_the_worst = False
                 self.app.push_screen(ChartsScreen(name, names[self.matrix.place], self._ranking.metric))
             else:
                 self.app.call_later(self.console_app.open_node, name, self.in_order())
 
     def _choose(self, metric: Metric) -> None:
-        self.metric, self._follows_the_worst = metric, True
+        self.metric, self.touched = metric, False
         self.attempt("compare the devices", self._follow_ranking, group="ranking")
         self.refresh_view()
 
     async def _follow_ranking(self) -> None:
         while True:
-            if self.is_current:
-                self._ranking = await self.backend.call(devices.ranking, self.metric)
-                self.refresh_view()
-            await asyncio.sleep(max(1, len(self.fleet.nodes) / NODES_RANKED_PER_S))
+            if self.is_in_view:
+                before, self._ranking = self._ranking, await self.backend.call(devices.ranking, self.metric)
+                # Otherwise the next snapshot draws it, within a second.
+                if before.metric is not self.metric or not before.names:
+                    self.refresh_view()
+            gap_s = len(self.fleet.nodes) / NODES_RANKED_PER_S
+            await asyncio.sleep(min(LONGEST_RANKING_GAP_S, max(SHORTEST_RANKING_GAP_S, gap_s)))
 
     def _go_to_the_worst(self) -> None:
         name, before = self.matrix.keys[0], self.matrix.place
@@ -190,7 +186,7 @@ class DevicesScreen(NodeListScreen):
     def _show_detail(self) -> None:
         node = self.fleet.nodes.get(self.matrix.current or "")
         self._detail.show([self._describe(node) if node else []])
-        self.console_app.look_at(self.matrix.visible_keys)
+        self.look_at(self.matrix.visible_keys)
         self._show_charts(node)
 
     def _show_charts(self, node: NodeState | None) -> None:
@@ -211,7 +207,7 @@ class DevicesScreen(NodeListScreen):
         while self._charted:
             await asyncio.sleep(CHARTS_AFTER_S)
             name, device, metric = self._charted
-            if self.is_current:
+            if self.is_in_view:
                 history = await self.backend.call(devices.history, name, device, CHARTED_S)
                 known = history._replace(since=history.until - max(LAST_MINUTE_S, history.known_s))
                 self.charts.show(device_charts(known, device, metric)[: max(1, self.charts.size.height // CHART_ROWS)])

@@ -103,7 +103,7 @@ class FleetScreen(NodeListScreen):
         self.issues.go_to_node(name)
         self.map_pane.go_to(name)
         self._advice.show(next_step(self.issues.issue.advice if self.issues.issue else None))
-        self.console_app.look_at([name, *self.table.visible_keys])
+        self.look_at([name, *self.table.visible_keys])
 
     def under_cursor(self) -> Sequence[str]:
         """The cursor's node, or all those of its issue or its job."""
@@ -248,7 +248,8 @@ class FleetScreen(NodeListScreen):
         self.select(self.issues.issue.nodes[0] if self.issues.issue else self.listing.names[0])
 
     def _size_the_panes(self, height: int) -> None:
-        self._advice.display = bool(self.issues.keys) and (self.is_compact or height >= ADVICE_FROM_HEIGHT)
+        has_room = self.is_compact or self.maximized is not None or height >= ADVICE_FROM_HEIGHT
+        self._advice.display = bool(self.issues.keys) and has_room
         rows = min(int(height * ISSUES_SHARE), max(2, len(self.issues.keys), len(self.jobs.keys)))
         if self._advice.display:
             rows += ADVICE_LINES
@@ -268,7 +269,8 @@ class FleetScreen(NodeListScreen):
         free, listing = self._free_count, self.listing
         self._panes["issues"].annotate([], self.issues.badge)
         idle: Line = [(f"{counted(free, 'node is', 'nodes are')} free", "dim")]
-        self._panes["jobs"].annotate(idle if self.fleet.nodes else [], self.jobs.badge)
+        is_too_early = not self.fleet.nodes or (not free and self.fleet.counts[Condition.CONNECTING])
+        self._panes["jobs"].annotate([] if is_too_early else idle, self.jobs.badge)
         shown: Line = []
         if listing.matching is not None:
             shown = [(f"{len(listing.names):,} of {len(self.fleet.nodes):,}", "accent")]

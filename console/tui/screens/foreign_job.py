@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -53,6 +54,10 @@ class ForeignJobScreen(LogScreen):
     def log_name(self) -> str:
         return self.job_id
 
+    @property
+    def subject(self) -> str:
+        return self._job.name if self._job else self.job_id
+
     def compose_body(self) -> ComposeResult:
         """Yield the headline, the verdict, the curves and the log."""
         yield self._headline
@@ -75,6 +80,13 @@ class ForeignJobScreen(LogScreen):
             self.logs.nodes = job.nodes
         self._job = job or self._job
         self._headline.show([[("Jobs › ", "dim"), *self._about(), *self.under_way(STACKS)]])
+
+    def possible_actions(self) -> Mapping[str, object]:
+        """Without a log, the verdict is all that there is to see."""
+        if self._deck.display:
+            return {}
+        bindings = [binding for binding in LogScreen.BINDINGS if isinstance(binding, Binding)]
+        return {binding.action.partition("(")[0]: binding.id == "app.escape" for binding in bindings}
 
     def action_stacks(self) -> None:
         async def show() -> None:
@@ -100,6 +112,8 @@ class ForeignJobScreen(LogScreen):
             self._deck.display = False
             self._no_log.display = True
             self._no_log.show([[(f"No log: {error.message}.", "dim")]])
+            self._verdict_pane.focus_inside()
+            self.refresh_bindings()
 
     async def _keep_explaining(self) -> None:
         while True:

@@ -29,6 +29,8 @@ from clusterconsole.widgets.node.evidence import CheckTable, evidence_lines, tal
 from clusterconsole.widgets.node.text import named, node_set, work_warnings
 
 MAX_WORDINGS = 8
+# With fewer, the source and the age would push the next step out of view.
+FULL_EVIDENCE_ROWS = 9
 
 
 class HealthScreen(NodeListScreen):
@@ -114,7 +116,7 @@ class HealthScreen(NodeListScreen):
             summary.append(deep.line())
         self.query_one("#summary", TextView).show(summary)
         self._matrix_pane.annotate([("nodes with equal results share a row" if self._folded else "", "dim")])
-        self.console_app.look_at(())
+        self.look_at(())
         self._show_evidence()
 
     def clear(self) -> bool:
@@ -126,6 +128,9 @@ class HealthScreen(NodeListScreen):
         return True
 
     def on_table_moved(self) -> None:
+        self._show_evidence()
+
+    def on_descendant_focus(self) -> None:
         self._show_evidence()
 
     def on_table_chosen(self) -> None:
@@ -197,7 +202,9 @@ class HealthScreen(NodeListScreen):
             self._checks_pane.annotate([])
             return
         first, check_id = self.fleet.nodes[row.nodes[0]], self.check_in_question()
-        self.checks.show_checks(first)
+        is_beside = not (self.is_compact or self.maximized or self.focused is self.checks)
+        told = next((check for check in first.problems if check.id == check_id), None) if is_beside else None
+        self.checks.show_checks(first, told, "see the evidence")
         if check_id:
             self.checks.go_to(check_id)
         self.evidence.show(self._evidence(row, check_id) if check_id and row.statuses else verdict_lines(first))
@@ -219,7 +226,7 @@ class HealthScreen(NodeListScreen):
             return []
         groups = list(wordings.values())
         node, check = groups[0][0]
-        lines = evidence_lines(check, node.since.get(check_id), brief=self.is_compact)
+        lines = evidence_lines(check, node.since.get(check_id), brief=self.evidence.size.height < FULL_EVIDENCE_ROWS)
         if len(groups) > 1:
             lines += [[], [(f"That is {node.name}. By node:", "dim")]]
             for group in groups[:MAX_WORDINGS]:

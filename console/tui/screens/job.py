@@ -103,6 +103,10 @@ class JobScreen(LogScreen):
     def log_name(self) -> str:
         return f"{self.job.name}-{self.job_id}" if self.job else self.job_id
 
+    @property
+    def subject(self) -> str:
+        return self.job.name if self.job else self.job_id
+
     def compose_body(self) -> ComposeResult:
         """Yield the headline, the run, the verdict, the ranks, the curves and the log."""
         yield self._headline
@@ -124,10 +128,10 @@ class JobScreen(LogScreen):
             return
         self._show_headline(job)
         self._ranks.show(job, self.verdict, self.fleet, self._pace)
-        self._run.show(self._report, brief=self.is_compact)
+        self._show_run()
         self._show_verdict()
         if self.is_active:
-            self.console_app.look_at(self._ranks.table.visible_keys)
+            self.look_at(self._ranks.table.visible_keys)
         self.set_class(self.size.height >= 40 and len(job.node_jobs) > 4, "-tall")
         self.set_class(len(job.node_jobs) > 6, "-many-nodes")
 
@@ -256,7 +260,7 @@ class JobScreen(LogScreen):
         ended: JobStatus | None = None
         while True:
             job, rest_s = self.job, LOOK_AGAIN_S / 5
-            if job and job is not ended and self._earlier_attempt is None and self.is_current:
+            if job and job is not ended and self._earlier_attempt is None and self.is_in_view:
                 # The log and the status say what is wrong with a node, and this is asked again.
                 with contextlib.suppress(ClusterConsoleError):
                     self._report = await self.backend.call(reports.overview, job)
@@ -324,8 +328,14 @@ class JobScreen(LogScreen):
         """Draw the curves, and on a small screen their newest values in the headline."""
         self.recorded_run = self._report if self._earlier_attempt is None else None
         super().show_training()
+        if self.job:
+            self._show_run()
         if self.job and self.is_compact:
             self._show_headline(self.job)
+
+    def _show_run(self) -> None:
+        step = self.metrics.latest.step if self._earlier_attempt is None else None
+        self._run.show(self._report, brief=self.is_compact, logged_step=step)
 
     def _show_headline(self, job: JobStatus) -> None:
         note = list(self.under_way(RELAUNCH, STACKS))

@@ -1,8 +1,9 @@
-"""The list of jobs, with the verdict of the one under the cursor."""
+"""The list of jobs, with the verdict and the run of the one under the cursor."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,14 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from clusterconsole.backends.api.jobs import why
+from clusterconsole.backends.api import reports
+from clusterconsole.backends.api.jobs import status, why
 from clusterconsole.backends.core.errors import ClusterConsoleError
 from clusterconsole.backends.core.text import counted
 from clusterconsole.backends.fleet.state import JobBrief
 from clusterconsole.backends.hosts.nodeset import fold
+from clusterconsole.backends.logs.metrics import Metrics
+from clusterconsole.backends.model.job_report import JobReport
 from clusterconsole.backends.model.job_status import JobState
 from clusterconsole.console.tui.dialogs.base import AskText
 from clusterconsole.console.tui.screens.base import ConsoleScreen
@@ -28,10 +32,16 @@ from clusterconsole.widgets.base.glyphs import WARN, glyph
 from clusterconsole.widgets.base.ink import Line, Span, joined
 from clusterconsole.widgets.base.panes import Pane
 from clusterconsole.widgets.base.table import Cell, Column, Table
+from clusterconsole.widgets.job.plot import TrainingPane
+from clusterconsole.widgets.job.run import RunBar
 from clusterconsole.widgets.job.verdict import cause_note, evidence_lines, summary_line
 
 # A cursor that only passes over a job must not send questions to its nodes.
 SETTLE_S = 0.2
+RUN_INTERVAL_S = 15.0
+# What the screen's frame, the panes' titles, the run's bar and its curves take.
+ROWS_FOR_THE_RUN = 21
+COMPACT_ID_WIDTH = 10
 
 _WIDE_COLUMNS = (Column("LASTED", 6, right=True), Column("GPUS", 5, right=True), Column("LOAD", 4, right=True))
 
@@ -75,22 +85,32 @@ class JobsScreen(ConsoleScreen):
         self._headline = TextView(wraps=False, classes="headline")
         self._table = Table[str](id="job-list")
         self._reasons = TextView(scrolls=True, id="reasons")
-        self._verdict_pane = Pane("Verdict", self._reasons)
+        self._verdict_pane = Pane("Verdict", self._reasons, id="verdict")
+        self._run, self._training = RunBar(), TrainingPane()
+        self._report: JobReport | None = None
         self._filter = ""
         self._listed: tuple[object, str] | None = None
         self._jobs: dict[str, JobBrief] = {}
         self._node_sets: dict[str, str] = {}
         self._explained: JobBrief | None = None
+        self._wanted: str | None = None
+        self._shows_causes = False
 
     @property
     def _current(self) -> JobBrief | None:
         return self._jobs.get(self._table.current or "")
 
+    @property
+    def subject(self) -> str:
+        return self._current.name if self._current and not self._table.has_focus else ""
+
     def compose_body(self) -> ComposeResult:
-        """Yield the headline, the list and the verdict."""
+        """Yield the headline, the list, the verdict and the run."""
         yield self._headline
         yield Pane("Jobs", self._table, id="list")
         yield self._verdict_pane
+        yield self._run
+        yield self._training
 
     def update_view(self) -> None:
         """Draw the jobs that the filter leaves."""
@@ -100,15 +120,29 @@ class JobsScreen(ConsoleScreen):
             self._jobs = {job.id: job for job in jobs if _matches(job, self._filter)}
         self._show_headline()
         self._show_table()
+        if self._wanted in self._jobs:
+            self._table.go_to(self._wanted)
+            self._wanted = None
         self.on_table_moved()
+        self._show_run()
+
+    def select(self, job_id: str) -> None:
+        """Put the cursor on a job, as soon as it is listed. A filter might hide it."""
+        self._wanted, self._filter = job_id, ""
+
+    def on_key(self) -> None:
+        # The cursor must not jump from under the user's next key.
+        self._wanted = None
 
     def possible_actions(self) -> Mapping[str, object]:
-        """Only a running job can be stopped, and only an ended one relaunched or deleted."""
+        """Only a running job can be stopped, and only an ended one of ours relaunched or deleted."""
         job = self._current
-        ended = job and job.state.ended
+        ours = job and not job.is_foreign
+        ended = ours and job and job.state.ended
         started = job and job.nodes
-        on_nodes = {"open": started, "launch_form": started, "relaunch": started and ended}
-        return {**on_nodes, "copy": job, "stop": job and not ended, "delete": ended}
+        on_nodes = {"open": started, "launch_form": ours and started, "relaunch": started and ended}
+        # For a foreign job, the key says what can stop it.
+        return {**on_nodes, "copy": job, "stop": job and not job.state.ended, "delete": ended}
 
     def clear(self) -> bool:
         """Drop the filter."""
@@ -119,6 +153,9 @@ class JobsScreen(ConsoleScreen):
     def on_table_moved(self) -> None:
         job = self._current
         if job != self._explained or not job:
+            if not (job and self._explained and job.id == self._explained.id):
+                self._report = None
+                self._show_run()
             self._explained = job
             self._verdict_pane.display = bool(job)
             self._verdict_pane.annotate(())
@@ -126,6 +163,8 @@ class JobsScreen(ConsoleScreen):
             self.refresh_bindings()
             if job:
                 self.attempt("explain the job", lambda: self._explain(job), group="explain")
+            else:
+                self.workers.cancel_group(self, "explain")
 
     def on_table_chosen(self) -> None:
         self.action_open()
@@ -186,14 +225,18 @@ class JobsScreen(ConsoleScreen):
 
     def _show_table(self) -> None:
         name_width = min(28, max([4, *(len(job.name) for job in self._jobs.values())]))
-        cause_width = min(24, max([5, *(len(job.cause or "") for job in self._jobs.values())]))
+        cause_width = min(24, max([0, *(len(job.cause or "") for job in self._jobs.values())]))
+        self._shows_causes = cause_width > 0
         id_width = max([8, *map(len, self._jobs)])
+        if self.is_compact:
+            id_width = min(id_width, COMPACT_ID_WIDTH)
         owner_width = min(12, max([5, *(len(job.owner or "") for job in self._jobs.values())]))
         self._table.columns = [
             *(Column("STATE", 11), Column("NAME", name_width), Column("ID", id_width)),
             *(Column("OWNER", owner_width), Column("AGE", 5, right=True)),
             *([] if self.is_compact else _WIDE_COLUMNS),
-            *(Column("CAUSE", cause_width), Column("NODES")),
+            *([Column("CAUSE", max(5, cause_width))] if self._shows_causes else []),
+            Column("NODES"),
         ]
         self._table.empty = (
             "No job matches. Escape clears the filter."
@@ -216,11 +259,38 @@ class JobsScreen(ConsoleScreen):
             job.name,
             (job.id, "dim"),
             job.owner or "",
-            units.duration(now - job.created_at),
+            units.age(now - job.created_at),
             *([] if self.is_compact else wide),
-            (job.cause or "", "fail"),
+            *([(job.cause or "", "fail")] if self._shows_causes else []),
             self._node_sets[job_id],
         ]
+
+    @property
+    def _has_room_for_the_run(self) -> bool:
+        height = self.app.size.height
+        taken = min(len(self._jobs), height // 2) + min(len(self._reasons.lines), height // 4)
+        return not self.is_compact and height - taken >= ROWS_FOR_THE_RUN
+
+    def _show_run(self) -> None:
+        report = self._report if self._has_room_for_the_run else None
+        self._run.show(report, brief=False)
+        self._training.show(Metrics(), report)
+        if not self._training.display and self._training.has_focus_within:
+            self.minimize()
+            self.set_focus(self._table)
+        self.set_class(self._run.display or self._training.display, "-run")
+
+    async def _keep_run(self, job: JobBrief) -> None:
+        while True:
+            while not (self.is_in_view and self._has_room_for_the_run):
+                await asyncio.sleep(SETTLE_S)
+            # The verdict says what is wrong with a node.
+            with contextlib.suppress(ClusterConsoleError):
+                self._report = await self.backend.call(reports.overview, await self.backend.call(status, job.id))
+                self._show_run()
+            if job.state.ended:
+                return
+            await asyncio.sleep(RUN_INTERVAL_S)
 
     async def _explain(self, job: JobBrief) -> None:
         await asyncio.sleep(SETTLE_S)
@@ -233,6 +303,8 @@ class JobsScreen(ConsoleScreen):
             lines = [summary_line(verdict), *evidence_lines(verdict)]
             self._verdict_pane.annotate(cause_note(verdict))
         self._reasons.show(lines)
+        if job.nodes and not job.is_foreign:
+            await self._keep_run(job)
 
 
 def _standing(job: JobBrief) -> tuple[Span, str]:

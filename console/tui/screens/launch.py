@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -29,29 +28,26 @@ from clusterconsole.backends.launch.preview import NodeRole, Preview
 from clusterconsole.backends.launch.spec.defaults import new_spec
 from clusterconsole.backends.launch.spec.model import EnvAction, EnvEdit
 from clusterconsole.backends.launch.spec.to_flags import command_line, own_edits
-from clusterconsole.console.tui.consent import agreed_preview, refusal
 from clusterconsole.console.tui.dialogs.base import AskText
 from clusterconsole.console.tui.dialogs.setting import AskValid, CommandLineDialog
 from clusterconsole.console.tui.dialogs.variable import VariableDialog
 from clusterconsole.console.tui.launch_form import FIELDS, YOU, Draft, Field
 from clusterconsole.console.tui.screens.base import Activity, ConsoleScreen
 from clusterconsole.console.tui.screens.job_file import edit_draft, load_draft, save_draft
+from clusterconsole.console.tui.screens.launch_consent import agreed_launch, without_failing
 from clusterconsole.widgets.base import glyphs
 from clusterconsole.widgets.base.canvas import TextView
-from clusterconsole.widgets.base.ink import Line, labelled
+from clusterconsole.widgets.base.ink import Line
 from clusterconsole.widgets.base.panes import Deck, Pane
 from clusterconsole.widgets.base.table import Table
 from clusterconsole.widgets.launch.device_grid import DevicesPane
 from clusterconsole.widgets.launch.fields import FieldsPane
 from clusterconsole.widgets.launch.preflight import (
-    doubt_lines,
     failing_nodes,
-    failure_lines,
     plan_lines,
     preflight_lines,
     readiness,
     roles_line,
-    target_rows,
 )
 from clusterconsole.widgets.launch.variables import VariablesPane, variable_rows
 
@@ -65,10 +61,6 @@ SPACIOUS_FROM = (170, 45)
 LAUNCH = Activity("launch the job", "launching")
 
 
-class _Declined(Exception):
-    """The user would not launch without the nodes that block it."""
-
-
 class LaunchScreen(ConsoleScreen):
     SECTION = NAME = "launch"
     ABOUT = (
@@ -80,7 +72,7 @@ class LaunchScreen(ConsoleScreen):
     KEY_ORDER = ("launch.start", "app.next_pane")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("L", "launch", "launch", id="launch.start", tooltip="Confirm, and start the job"),
-        Binding("tab", "app.focus_next", "pane", id="app.next_pane", tooltip="Next pane"),
+        Binding("tab", "pane(1)", "pane", id="app.next_pane", tooltip="Next pane"),
         Binding("enter", "edit", "edit", id="launch.edit", tooltip="Change the field or variable at the cursor"),
         Binding("space", "toggle_device", "toggle GPU", id="launch.toggle", tooltip="Use this GPU, or leave it out"),
         Binding("c", "toggle_column", "on all nodes", id="launch.column", tooltip="Toggle this GPU on every node"),
@@ -301,7 +293,7 @@ class LaunchScreen(ConsoleScreen):
         grid = self._devices.grid
         if not self._devices.has_focus_within:
             if self.draft and self.preview and (failing := failing_nodes(self.preview)):
-                self.edit(_without(self.draft, self.preview, failing))
+                self.edit(without_failing(self.draft, self.preview, failing))
                 self.notify(f"Left {fold(failing)} out of this launch.")
         elif self.draft and grid.current:
             if not (rest := {host.name for host in self.draft.selection.hosts} - set(grid.rows[grid.current])):
@@ -349,26 +341,13 @@ class LaunchScreen(ConsoleScreen):
 
     async def _launch(self) -> None:
         """The form takes edits while preflight runs, so each look is at the draft as it was at the key press."""
+
+        def follow(before: Draft, narrowed: Draft) -> None:
+            if before is self.draft:
+                self.edit(narrowed)
+
         assert self.draft
-        draft = self.draft
-
-        async def look(agreed: PlannedAttempt | None) -> PlannedAttempt:
-            nonlocal draft
-            overridden = [*agreed.spec.ignore, *(finding.id for finding in agreed.failures)] if agreed else []
-            preview = await self._check_pulling(draft, overridden)
-            while _is_blocked(preview) and (failing := failing_nodes(preview)):
-                if not await self._confirm_leaving_out(preview, failing):
-                    raise _Declined
-                was_shown, draft = draft is self.draft, _without(draft, preview, failing)
-                if was_shown:
-                    self.edit(draft)
-                preview = await self._check_pulling(draft, overridden)
-            return preview
-
-        try:
-            preview = await agreed_preview(look, self._confirm_launch)
-        except _Declined:
-            return
+        preview = await agreed_launch(self, self.draft, self._check_pulling, follow)
         if not preview:
             return
         if preview.unprepared:
@@ -383,12 +362,6 @@ class LaunchScreen(ConsoleScreen):
         else:
             await self.console_app.open_job(job.id)
 
-    async def _confirm_leaving_out(self, preview: Preview, failing: Sequence[str]) -> bool:
-        rest = counted(_usable_count(preview, failing), "node")
-        outcome = f"That leaves {rest}. Nothing is excluded from other launches, and you will see the plan first."
-        lines = [*failure_lines(preview), [], [outcome]]
-        return await self.confirm(f"Leave {fold(failing)} out of this launch?", lines, "Leave out", danger=False)
-
     async def _check_pulling(self, draft: Draft, ignoring: Sequence[str]) -> PlannedAttempt:
         showing = asyncio.create_task(self._show_pulls())
         try:
@@ -401,20 +374,6 @@ class LaunchScreen(ConsoleScreen):
         async with contextlib.aclosing(self.backend.stream(pulls.progress)) as lines:
             async for self._pulling in lines:
                 self.refresh_view()
-
-    async def _confirm_launch(self, preview: Preview) -> bool:
-        blockers = [finding for finding in preview.failures if not finding.ignorable]
-        if not preview.plan or blockers:
-            raise refusal(blockers or preview.failures)
-        waits = ("Waits", preview.wait.reason if preview.wait else None)
-        lines = [*labelled([*target_rows(preview.plan), waits]), *doubt_lines(preview)]
-        name = preview.spec.name or Path(preview.spec.commands[0][0]).name
-        if preview.failures:
-            heading = f"Launch {name} despite {counted(len(preview.failures), 'failure')} in preflight?"
-            if failing := failing_nodes(preview):
-                lines += [[], [(f"To go without {fold(failing)} instead, cancel and press x.", "dim")]]
-            return await self.confirm(heading, lines, "Launch anyway")
-        return await self.confirm(f"Launch {name}?", lines, "Launch", danger=False)
 
     async def _save(self) -> None:
         assert self.draft
@@ -550,20 +509,6 @@ class LaunchScreen(ConsoleScreen):
                 self._variables.focus_inside()
 
         self.attempt("change the variable", ask)
-
-
-def _is_blocked(preview: Preview) -> bool:
-    """Whether it cannot be launched even with its failures ignored."""
-    return not preview.plan or not all(finding.ignorable for finding in preview.failures)
-
-
-def _usable_count(preview: Preview, failing: Sequence[str]) -> int:
-    left_out = set(failing)
-    return sum(not node.reason and name not in left_out for name, node in preview.nodes.items())
-
-
-def _without(draft: Draft, preview: Preview, failing: Sequence[str]) -> Draft:
-    return draft.without_nodes(set(failing), _usable_count(preview, failing))
 
 
 def _badge(preview: Preview | None) -> Line:

@@ -44,7 +44,7 @@ class LogScreen(ConsoleScreen):
     KEY_ORDER: ClassVar[tuple[str, ...]] = ("log.search", "log.next_error", "log.view", "app.next_pane", "app.escape")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "escape", "back", id="app.escape", tooltip="Clear, or go back"),
-        Binding("tab", "app.focus_next", "pane", id="app.next_pane", tooltip="Next pane"),
+        Binding("tab", "pane(1)", "pane", id="app.next_pane", tooltip="Next pane"),
         Binding("slash", "search", "search", id="log.search", tooltip="Search the log by regular expression"),
         Binding("ampersand", "filter", "filter", id="log.filter", tooltip="Show only the lines that match"),
         Binding("n", "find(False)", "Next match", show=False, id="log.next_match"),
@@ -348,7 +348,7 @@ class LogScreen(ConsoleScreen):
             state = (store, store.version, self.logs.activity, [(view, view.seen_lines) for view in views])
             flooded = store.line_count - line_count >= FLOOD_LINES
             line_count = store.line_count
-            if self.is_current and state != drawn:
+            if self.is_in_view and state != drawn:
                 try:
                     await asyncio.to_thread(_catch_up, views, metrics, FRAME_S / 6 if self.logs.gives_way else FRAME_S)
                 except SlowPattern as error:

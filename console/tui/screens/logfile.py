@@ -26,6 +26,10 @@ class LogfileScreen(LogScreen):
     def log_name(self) -> str:
         return f"{self._pattern.rpartition('/')[2].removesuffix('.log')}-merged"
 
+    @property
+    def subject(self) -> str:
+        return self._pattern
+
     def compose_body(self) -> ComposeResult:
         """Yield the headline, the curves and the log."""
         headline = [("Jobs › ", "dim"), (self._pattern, "bold"), ("   on ", "dim"), (fold(self.logs.nodes), "")]

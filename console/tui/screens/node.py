@@ -18,6 +18,7 @@ from clusterconsole.backends.core.errors import ClusterConsoleError
 from clusterconsole.backends.core.text import plain
 from clusterconsole.backends.fleet.issues import find_traffic_issues
 from clusterconsole.backends.fleet.state import NodeState
+from clusterconsole.backends.health.result import CheckResult
 from clusterconsole.console.tui.screens.charts import ChartsScreen
 from clusterconsole.console.tui.screens.fleet import FleetScreen
 from clusterconsole.console.tui.screens.node_actions import NodeActionsScreen
@@ -26,11 +27,20 @@ from clusterconsole.widgets.base.canvas import TextView
 from clusterconsole.widgets.base.ink import Line, joined, labelled, width_of
 from clusterconsole.widgets.base.panes import PANE_EDGES, Deck, Pane
 from clusterconsole.widgets.base.table import Table
-from clusterconsole.widgets.node.evidence import CheckTable, evidence_lines, finding, next_step, tally, verdict_lines
+from clusterconsole.widgets.node.evidence import (
+    CheckTable,
+    evidence_lines,
+    finding,
+    next_step,
+    tally,
+    verdict_lines,
+)
 from clusterconsole.widgets.node.tables import CLOCK_FROM_WIDTH, GpuTable, PortTable, ProcessTable
 from clusterconsole.widgets.node.text import staleness
 
 TIMELINE_INTERVAL_S = 2.0
+# From here on, three panes fit beside the checks.
+TALL_ROWS = 45
 
 _EVENT_ROLES = {"fail": "fail", "blamed": "fail", "warn": "warn", "unreachable": "unknown"}
 
@@ -70,17 +80,22 @@ class NodeScreen(NodeActionsScreen):
         self._panes = {
             "gpus": Pane("GPUs", self.gpus, id="gpus"),
             "ports": Pane("Ports", self.ports, id="ports"),
-            "checks": Pane("Checks", self.checks),
+            "checks": Pane("Checks", self.checks, id="checks"),
             "evidence": Pane("Evidence", self.evidence),
             "processes": Pane("Processes", self.processes),
             "timeline": Pane("Timeline", self.timeline, id="timeline"),
         }
         self._pointed_at_the_fault = False
+        self._events: Sequence[history.Event] = ()
 
     @property
     def node(self) -> NodeState:
         unlisted = NodeState(self.node_name, error=f"no longer in {self.fleet.source}")
         return self.fleet.nodes.get(self.node_name, unlisted)
+
+    @property
+    def subject(self) -> str:
+        return self.node_name
 
     def compose_body(self) -> ComposeResult:
         """Yield the title, the verdict, the GPUs and the other panes."""
@@ -105,16 +120,16 @@ class NodeScreen(NodeActionsScreen):
         """Draw every pane from the newest snapshot."""
         node, width = self.node, self.app.size.width - PANE_EDGES
         live = bool(self.fleet.live(node.name))
-        self.console_app.look_at((), node.name)
+        self.look_at((), node.name)
         self.query_one("#title", TextView).show([self._title(width)])
         self.query_one("#verdict-lines", TextView).show(verdict_lines(node) + self._traffic_lines())
-        for pane in self._panes.values():
-            pane.subject = node.name
         self._show_devices(live)
         self.processes.show_processes(node, live)
         count = len(self.processes.keys)
         self._panes["processes"].annotate([], [(str(count), "dim")] if count else [])
         self._show_checks()
+        self._show_events()
+        self.set_class(self.app.size.height >= TALL_ROWS, "-tall")
 
     def on_table_moved(self) -> None:
         self._show_evidence()
@@ -140,6 +155,7 @@ class NodeScreen(NodeActionsScreen):
         if isinstance(beneath, FleetScreen):
             beneath.select(self.node_name)
         self._pointed_at_the_fault = False
+        self._events = ()
         self.timeline.show([])
         self.attempt("read the history", self._follow_timeline, group="timeline")
         self.refresh_view()
@@ -195,6 +211,12 @@ class NodeScreen(NodeActionsScreen):
         facts, place = self.node.facts, self.gpus.current
         return facts.gpus[place].index if facts and place is not None and place < len(facts.gpus) else None
 
+    @property
+    def _told(self) -> CheckResult | None:
+        """The check whose finding and next step the verdict gives, unless a zoom hides that."""
+        check = self.node.worst_check
+        return check if check and check.summary == self.node.trouble and not self.maximized else None
+
     def _title(self, width: int) -> Line:
         node, reading = self.node, self.fleet.live(self.node_name)
         mark, role = glyphs.glyph(node.condition)
@@ -229,7 +251,7 @@ class NodeScreen(NodeActionsScreen):
         ports.display = bool(node.facts and node.facts.ib)
         ports_width = max(PortTable.least_width(node) + PANE_EDGES, width // 3) if ports.display else 0
         ports_width = min(ports_width, width // 2)
-        ports.styles.width = ports_width
+        ports.styles.width = "1fr" if self.maximized else ports_width
         gpus_width = width - ports_width - (ports.display and not self.is_compact)
         self.gpus.empty = (node.facts.gpu_error or "This node has no GPUs.") if node.facts else "Not read yet."
         self.gpus.show_gpus(node, reading, live, (width if self.maximized else gpus_width) - PANE_EDGES)
@@ -246,7 +268,7 @@ class NodeScreen(NodeActionsScreen):
 
     def _show_checks(self) -> None:
         node = self.node
-        self.checks.show_checks(node)
+        self.checks.show_checks(node, self._told)
         if node.checks and not self._pointed_at_the_fault:
             self._pointed_at_the_fault = True
             self.checks.go_to(node.checks[0].id)
@@ -261,22 +283,33 @@ class NodeScreen(NodeActionsScreen):
 
     def _show_evidence(self) -> None:
         check = next((check for check in self.node.checks if check.id == self.checks.current), None)
-        # The verdict has said what the worst check found and what to do, unless a zoom hides it.
-        is_told = check is self.node.worst_check and not self.node.error and not self.maximized
+        is_told = check is self._told
         self.evidence.show(evidence_lines(check, self.node.since.get(check.id), is_told=is_told) if check else [])
         self._panes["evidence"].annotate([(check.id, "dim")] if check else [])
+
+    def _show_events(self) -> None:
+        if self._events:
+            told = self._told
+            self.timeline.show([_event_line(event, told) for event in self._events])
 
     async def _follow_timeline(self) -> None:
         name = self.node_name
         while True:
             try:
-                events = await self.backend.call(history.timeline, name)
-                self.timeline.show([_event_line(event) for event in events] or [[("Nothing has happened yet.", "dim")]])
+                self._events = await self.backend.call(history.timeline, name)
+                if not self._events:
+                    self.timeline.show([[("Nothing has happened yet.", "dim")]])
+                self._show_events()
             except ClusterConsoleError as error:
+                self._events = ()
                 self.timeline.show([[(str(error), "warn")]])
             await asyncio.sleep(TIMELINE_INTERVAL_S)
 
 
-def _event_line(event: history.Event) -> Line:
-    prefix = "kernel: " if event.kind == "kernel" else ""
-    return [(f"{units.moment(event.at)}  ", "label"), (prefix + event.text, _EVENT_ROLES.get(event.kind, ""))]
+def _event_line(event: history.Event, told: CheckResult | None) -> Line:
+    moment, role = (f"{units.moment(event.at)}  ", "label"), _EVENT_ROLES.get(event.kind, "")
+    # These kinds' texts do not say what happened.
+    prefix = f"{event.kind}: " if event.kind in ("kernel", "excluded") else ""
+    if told and event.text == f"{told.id}: {told.summary}":
+        return [moment, (f"{told.id}: ", role), ("the fault above began", "dim")]
+    return [moment, (prefix + event.text, role)]

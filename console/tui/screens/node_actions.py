@@ -34,7 +34,7 @@ class NodeActionsScreen(ConsoleScreen):
 
     CHANGES = frozenset({"exclude", "exclude_gpu", "include", "deep", "shell", "run", "send", "launch"})
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("tab", "app.focus_next", "pane", id="app.next_pane", tooltip="Next pane"),
+        Binding("tab", "pane(1)", "pane", id="app.next_pane", tooltip="Next pane"),
         Binding("x", "exclude", "exclude", id="nodes.exclude", tooltip="Exclude from launches, with a reason"),
         Binding("u", "include", "include", id="nodes.include", tooltip="Include again: lift the exclusion"),
         Binding("exclamation_mark", "run", "run", id="nodes.run", tooltip="Run a shell command"),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from clusterconsole.backends.fleet.listing import Listing
+from clusterconsole.backends.fleet.state import NodeState
 from clusterconsole.console.tui.latency import TypingPause
 from clusterconsole.console.tui.marks import Marks
 from clusterconsole.console.tui.screens.node_actions import NodeActionsScreen
@@ -67,6 +68,11 @@ class NodeListScreen(NodeActionsScreen):
         self._filtered_table.focus()
         self.refresh_view()
         return True
+
+    def act(self, what: str, work: Callable[[Sequence[NodeState]], Awaitable[object]]) -> None:
+        """After an action, even one from the palette, the cursor stays on its target."""
+        self.touched = True
+        super().act(what, work)
 
     def on_key(self) -> None:
         self.touched = True

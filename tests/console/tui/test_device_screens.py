@@ -1,6 +1,7 @@
 """The matrix of every GPU and rail, and one device's charts, on made-up snapshots."""
 
 import dataclasses
+import gc
 import time
 
 import pytest
@@ -9,9 +10,12 @@ from clusterconsole.backends.core.paths import state_dir
 from clusterconsole.backends.fleet.recording import Recording
 from clusterconsole.backends.history.series_store import FILE_NAME
 from clusterconsole.backends.history.store import Event
+from clusterconsole.backends.model.facts import NodeFacts
+from clusterconsole.console.tui import app as console_app
+from clusterconsole.console.tui import latency
 from clusterconsole.widgets.fleet import device_matrix
 from tests.support.console import open_console
-from tests.support.fleets import FACTS, fleet_of, healthy, job_on, node, showing, watched
+from tests.support.fleets import FACTS, fleet_of, healthy, job_on, node, publish, showing, watched
 
 
 def training(count=12):
@@ -86,3 +90,42 @@ async def test_a_key_at_4096_nodes_works_out_only_the_rows_in_view(monkeypatch):
         assert len(built) < 60
         await console.press("tab", "enter")
         await console.sees("4,094 of 4,096 nodes")
+
+
+async def test_a_redraw_right_after_a_key_does_not_take_the_cursor_back_to_the_worst(monkeypatch):
+    async with open_console(showing(training())) as console:
+        await console.press("V")
+        await console.sees("10 outliers")
+        screen = console.app.screen
+        move = screen.matrix.action_move
+
+        def move_and_redraw(by):
+            move(by)
+            screen.refresh_view()
+
+        monkeypatch.setattr(screen.matrix, "action_move", move_and_redraw)
+        await console.press("down", "down", "down")
+        assert screen.matrix.current == screen.matrix.keys[3]
+
+
+async def test_covered_screens_let_go_of_old_snapshots_and_leave_the_sampling_to_the_one_in_view(monkeypatch):
+    monkeypatch.setattr(console_app, "COVERED_FRAME_S", 0.05)
+    monkeypatch.setattr(latency, "IDLE_S", 0)
+
+    def fleet_on(kernel):
+        return fleet_of([node(name, facts=dataclasses.replace(FACTS, kernel=kernel)) for name in ("a", "b", "c")])
+
+    def is_old_kept():
+        gc.collect()
+        return any(type(found) is NodeFacts and found.kernel == "superseded" for found in gc.get_objects())
+
+    async with open_console(showing(fleet_on("first"))) as console:
+        await publish(console, fleet_on("superseded"))
+        await console.press("2", "1", "V")
+        await console.sees("USED BY")
+        await console.press("enter")
+        await console.until(lambda: console.app.screen.NAME == "charts")
+        assert is_old_kept()
+        await publish(console, fleet_on("newest"))
+        await console.until(lambda: not is_old_kept(), every_s=0.2)
+        assert console.app._looking_at == ((), "a")

@@ -163,8 +163,8 @@ async def test_nodes_that_tell_little_or_nothing_draw_on_every_screen():
         NodeState("never-reached", error="no route"),
         NodeState("unread", NodeHealth("unread", NodeStatus.UNKNOWN, facts=NodeFacts(0.0, gpu_error="no driver"))),
     ]
-    readings = {name: next_telemetry(None, unread, blank, time.time(), 3600) for name in ("blank", "unread")}
-    fleet = fleet_of(nodes, {**readings, "cpu-only": next_telemetry(None, sample(), None, time.time(), 3600)})
+    readings = {name: next_telemetry(None, [unread], blank, time.time(), 3600) for name in ("blank", "unread")}
+    fleet = fleet_of(nodes, {**readings, "cpu-only": next_telemetry(None, [sample()], None, time.time(), 3600)})
     async with open_console(showing(fleet)) as console:
         await console.sees("1 unknown", "1 connecting", "1 down", "1 node is free")
         await console.type("mmmmmmoooooooba\r")
@@ -205,6 +205,14 @@ def test_the_map_has_every_node_once_and_fits(count, width, height):
 @pytest.mark.parametrize(("width", "height"), [(78, 20), (118, 31), (198, 51)])
 def test_a_zoomed_map_uses_its_room(count, width, height):
     assert Cells([one.name for one in healthy(count)], width, height, by_rack=False, fills=True).height > height / 2
+
+
+@pytest.mark.parametrize(("width", "height"), [(78, 20), (118, 31), (198, 51)])
+def test_zoomed_cards_use_their_room_and_no_more(width, height):
+    for count in range(10, 33 if height < 30 else 65):
+        fleet = fleet_of(healthy(count))
+        cards = fitting_cards(list(fleet.nodes), 8, width, height, fills=True)
+        assert height * 0.6 < len(cards.draw(MapData(fleet), None, False)) == cards.height <= height
 
 
 @pytest.mark.parametrize("height", [2, 4, 10, 40])

@@ -37,7 +37,7 @@ async def test_a_fault_appears_and_the_node_is_excluded_repaired_and_included(de
         demo.plant("gpu02", Fault.IB_DOWN, 4)
         await console.sees("1 fail", "gpu02  mlx5_4:1 is DOWN")
         await console.press("enter")
-        await console.sees("Fleet › gpu02", "Next:", "Expected", "hw_ib: mlx5_4:1 is DOWN")
+        await console.sees("Fleet › gpu02", "Next:", "Expected", "hw_ib: the fault above began")
         await console.press("x", "tab", "tab", *"2x", "enter")
         await console.sees("'2x' is not a length of time")
         assert not await exclusions(console)

@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from clusterconsole.backends.api.thread import BackendThread
-from clusterconsole.console.tui import base_app
 from tests.support import made_up
 from tests.support.console import open_console
 from tests.support.fleets import showing
@@ -19,51 +17,8 @@ from tests.support.screens import all_screens
 
 FOLDER = Path(__file__).parent / "snapshots"
 SIZES = [(120, 35), (80, 24)]
-NOW = 1_800_000_000.0
 # A screen that has all its data and has not changed for this long will not change any more.
 STILL_S = 3.0
-
-# By the screen's name: the keys that lead to it, with what shows after each burst of them.
-ROUTES = {
-    "fleet": [("", "gpu06")],
-    "health": [("2", "Xid 48")],
-    "node": [("\r", "mlx5_7")],
-    "matrix": [("V", "USERS")],
-    "charts": [("V", "USERS"), ("\r", "TEMPERATURE")],
-    "launch": [("3", "Ready")],
-    "jobs": [("4", "Exclude the node")],
-    "job": [("4", "finetune"), ("\r", "end of log")],
-    "foreign_job": [("4", "finetune"), ("j\r", "end of log")],
-    "logfile": [("4", "finetune"), ("ltrain.log\r", "end of log"), ("/loss 2.[12]\r", "match 1 of")],
-}
-
-
-@pytest.fixture
-def fixed_world(monkeypatch):
-    real_localtime, real_call, real_batches = time.localtime, BackendThread.call, BackendThread.batches
-
-    def answered(method, stream):
-        def call(self, use_case, /, *arguments, **options):
-            if use_case.__name__ in made_up.ANSWERS:
-                use_case = made_up.answering(use_case.__name__, stream=stream)
-            return method(self, use_case, *arguments, **options)
-
-        return call
-
-    with monkeypatch.context() as patch:
-        patch.setenv("TZ", "UTC")
-        time.tzset()
-        patch.setattr(time, "time", lambda: NOW)
-        patch.setattr(time, "localtime", lambda at=NOW: real_localtime(at))
-        patch.setattr(BackendThread, "call", answered(real_call, False))
-        patch.setattr(BackendThread, "batches", answered(real_batches, True))
-        patch.setattr(base_app, "_terminal_has_unicode", lambda: True)
-        patch.delenv("NO_COLOR", raising=False)
-        patch.delenv("COLORFGBG", raising=False)
-        patch.setenv("TERM", "xterm-256color")
-        patch.setenv("COLORTERM", "truecolor")
-        yield
-    time.tzset()
 
 
 def picture(console):
@@ -95,16 +50,16 @@ async def settled_picture(console, expected):
 
 def test_every_screen_has_a_snapshot():
     names = {kind.NAME for kind in all_screens()}
-    assert set(ROUTES) == names
+    assert set(made_up.ROUTES) == names
     assert {path.name for path in FOLDER.iterdir()} == {f"{name}-{w}x{h}.txt" for name in names for w, h in SIZES}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.parametrize("name", made_up.ROUTES)
 async def test_the_screen_looks_as_it_did(name, fixed_world):
     async with open_console(showing(made_up.fleet()), SIZES[0], first_spec=lambda: made_up.SPEC) as console:
         await console.sees("gpu06")
-        for keys, text in ROUTES[name]:
+        for keys, text in made_up.ROUTES[name]:
             await console.type(keys)
             await console.sees(text)
         assert name == console.app.screen.NAME
