@@ -17,10 +17,10 @@ samples = 0
 take, run_app = NodeWatch._take, app.run_app
 
 
-def counted_take(*arguments):
+def counted_take(watch, stale_after_s, event, blob):
     global samples
-    samples += 1
-    take(*arguments)
+    samples += event["count"]
+    take(watch, stale_after_s, event, blob)
 
 
 def report(console, path):

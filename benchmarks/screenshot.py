@@ -10,7 +10,7 @@ from tests.support.console import open_console
 from tests.support.programs import Unusable, find_program
 
 PICTURES = Path(__file__).resolve().parent.parent / "docs" / "pictures"
-SIZE = (128, 36)
+SIZE = (128, 42)
 
 
 async def play(demo, folder):

@@ -77,7 +77,7 @@ def week(rig: Rig) -> Iterator[Figure]:
     # Each write takes the steps of a minute, as one does that makes up for failed ones.
     for minute in range(start, start + int(days * DAY_S), 60):
         for at, name in itertools.product(range(minute, minute + 60, STEP_S), readings):
-            readings[name] = next_telemetry(readings[name], sample, FACTS, at, 2 * STEP_S)
+            readings[name] = next_telemetry(readings[name], [sample], FACTS, at, 2 * STEP_S)
         store.add({name: reading.history for name, reading in readings.items()}, minute + 60)
         largest_bytes = max(largest_bytes, store.path.stat().st_size)
         if minute - start <= DAY_S:

@@ -63,7 +63,7 @@ def install():
 
     supervisors = {}
 
-    def start(request, folder, stay):
+    def start(request, folder, *_):
         supervisor = supervisors[folder.path] = SimulatedSupervisor(folder)
         return None if supervisor.plan["node_rank"] else 1
 
