@@ -1,6 +1,7 @@
 """What the job screens make of a status, and the launch form of an edit, without a terminal."""
 
 import dataclasses
+import math
 
 import pytest
 
@@ -9,10 +10,20 @@ from clusterconsole.backends.hosts.host import Host, Selection
 from clusterconsole.backends.launch.env.files import parse_env
 from clusterconsole.backends.launch.spec.defaults import new_spec
 from clusterconsole.backends.launch.spec.model import EnvAction, EnvEdit
-from clusterconsole.backends.model.job_report import Activity, AttemptReport, JobReport, Phase, Progress, TimeSplit
+from clusterconsole.backends.logs.metrics import MAX_POINTS
+from clusterconsole.backends.model.job_report import (
+    Activity,
+    AttemptReport,
+    JobReport,
+    Metric,
+    Phase,
+    Progress,
+    TimeSplit,
+)
 from clusterconsole.backends.model.job_status import Ending, JobState, JobStatus, NodeJobStatus, RankStatus, Training
 from clusterconsole.console.tui.launch_form import FIELDS, YOU, Draft
 from clusterconsole.widgets.base.ink import text_of
+from clusterconsole.widgets.job.plot import run_charts
 from clusterconsole.widgets.job.ranks import rank_states
 from clusterconsole.widgets.job.run import RunBar, bar_cells, progress_parts
 from clusterconsole.widgets.job.verdict import evidence_lines, job_headline
@@ -123,6 +134,14 @@ def test_the_bar_of_a_run_shows_a_short_loss_of_time_and_names_each_earlier_fail
     first, cells, causes = map(text_of, bar.draw(118, 3))
     assert first.startswith("76% of 1,000 steps · 8m left · goodput 74.0%") and first.endswith("recovery 13s")
     assert causes.index("gpu-lost on g0") == cells.index("✖")
+
+
+def test_a_long_runs_curve_keeps_its_lowest_and_highest_loss_a_nan_and_a_gap():
+    rare = {1234: 0.5, 1235: 9.0, 7001: math.nan, 9002: None}
+    metrics = tuple(Metric(1, float(step), step, rare.get(step, 2.0), None, None) for step in range(20_000))
+    (chart,) = run_charts(dataclasses.replace(made_up.overview(made_up.status()), metrics=metrics))
+    assert {(float(step), loss) for step, loss in rare.items()} < set(chart.points)
+    assert len(chart.points) <= MAX_POINTS + 2
 
 
 def test_the_share_of_a_running_job_agrees_with_the_step_that_its_log_shows():

@@ -61,16 +61,19 @@ def run_charts(report: JobReport) -> list[Chart]:
 
 
 def _thinned(points: tuple[Point, ...]) -> tuple[Point, ...]:
-    """Many attempts have more points than can be drawn in a frame. Gaps, spikes and the last point stay."""
-    stride = len(points) // MAX_POINTS + 1
+    """Many attempts have more points than can be drawn in a frame. Gaps, NaNs, spikes, dips and the last point stay."""
+    stride = 2 * len(points) // MAX_POINTS + 1
     kept: list[Point] = []
     for start in range(0, len(points) - 1, stride):
         some = points[start : min(start + stride, len(points) - 1)]
-        worst = max(
-            some, key=lambda point: -math.inf if point[1] is None else math.inf if math.isnan(point[1]) else point[1]
-        )
-        kept += [point for point in some if point is worst or point[1] is None]
+        ordered = sorted((point for point in some if point[1] is not None), key=_height)
+        extremes = ordered[:1] + ordered[-1:]
+        kept += [point for point in some if point[1] is None or point in extremes]
     return (*kept, *points[-1:])
+
+
+def _height(point: Point) -> float:
+    return math.inf if point[1] is None or math.isnan(point[1]) else point[1]
 
 
 def _up_to_date(chart: Chart, metrics: Metrics) -> Chart:
