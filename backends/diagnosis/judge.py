@@ -238,8 +238,7 @@ def weigh(
     warnings: Sequence[str] = (),
 ) -> Verdict:
     """Give the verdict on a failed or stalled job, from what its nodes gave. It reads no file and asks no node."""
-    hung_ranks = (rank for node_job in job.node_jobs if node_job.ending is Ending.HUNG for rank in node_job.ranks)
-    timed_out_at = min((rank.signalled_at for rank in hung_ranks if rank.signalled_at), default=math.inf)
+    timed_out_at = job.first_signalled_at(Ending.HUNG)
     ranks = tuple(
         analyze_rank(node_job.node, _as_seen(node_job, rank, timed_out_at), node_logs[node_job.node], signatures)
         for node_job in job.node_jobs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -220,15 +221,18 @@ class JobStatus:
         """The training as a node sees it on which the loss stays NaN or infinite; None if there is no such node."""
         return next((node_job.training for node_job in self.node_jobs if node_job.training.diverged), None)
 
+    def first_signalled_at(self, ending: Ending) -> float:
+        """When a rank was first told to end on the nodes with this ending. Infinite if none was."""
+        ranks = (rank for node_job in self.node_jobs if node_job.ending is ending for rank in node_job.ranks)
+        return min((rank.signalled_at for rank in ranks if rank.signalled_at), default=math.inf)
+
     def _failed_only_after_stop(self) -> bool:
         """A stop reaches the nodes one by one, and ranks on the later ones may die of their peers' end first."""
         failed = [node_job for node_job in self.node_jobs if node_job.state is JobState.FAILED]
         if any(node_job.ending not in (Ending.RANK_FAILED, Ending.PEER_FAILED) for node_job in failed):
             return False
-        stopped = [rank for node_job in self.node_jobs if node_job.ending is Ending.STOPPED for rank in node_job.ranks]
-        stopped_at = min((rank.signalled_at for rank in stopped if rank.signalled_at), default=None)
         failures = [rank.ended_at or 0 for node_job in failed for rank in node_job.ranks if rank.exit_code]
-        return stopped_at is not None and bool(failures) and min(failures) >= stopped_at - CLOCK_ERROR_S
+        return bool(failures) and min(failures) >= self.first_signalled_at(Ending.STOPPED) - CLOCK_ERROR_S
 
 
 def unconfirmed(status: JobStatus) -> Collection[str]:
