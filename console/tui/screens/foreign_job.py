@@ -47,7 +47,7 @@ class ForeignJobScreen(LogScreen):
         self._reasons = TextView([[("Asking its nodes…", "dim")]], scrolls=True, id="reasons")
         self._verdict_pane = Pane("Verdict", self._reasons, id="verdict")
         self._deck = Deck(self.training, self.logs)
-        self._no_log = TextView()
+        self._no_log = TextView(id="no-log")
         self._no_log.display = False
 
     @property
@@ -83,10 +83,7 @@ class ForeignJobScreen(LogScreen):
 
     def possible_actions(self) -> Mapping[str, object]:
         """Without a log, the verdict is all that there is to see."""
-        if self._deck.display:
-            return {}
-        bindings = [binding for binding in LogScreen.BINDINGS if isinstance(binding, Binding)]
-        return {binding.action.partition("(")[0]: binding.id == "app.escape" for binding in bindings}
+        return dict.fromkeys(self.LOG_ACTIONS | {"pane"}, self._deck.display)
 
     def action_stacks(self) -> None:
         async def show() -> None:

@@ -66,6 +66,12 @@ class LogScreen(ConsoleScreen):
         Binding("y", "copy", "copy", id="log.copy", tooltip="Copy the selection, or the line"),
         Binding("ctrl+s", "save", "Save the selection, or this view, to a file", show=False, id="log.save"),
     ]
+    # Those that need a log, by the names that `possible_actions` uses.
+    LOG_ACTIONS: ClassVar[frozenset[str]] = frozenset(
+        binding.action.partition("(")[0]
+        for binding in BINDINGS
+        if isinstance(binding, Binding) and binding.id and binding.id.startswith("log.")
+    )
 
     def __init__(self) -> None:
         super().__init__()
