@@ -6,7 +6,7 @@ import asyncio
 import dataclasses
 import math
 import os
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from clusterconsole.backends.api.backend import Backend
@@ -24,6 +24,7 @@ from clusterconsole.backends.health.deep.catalog import (
     PAIR_CHECK,
     DeepProgress,
 )
+from clusterconsole.backends.health.peers import MIN_NODES
 from clusterconsole.backends.health.result import CheckResult, NodeHealth
 from clusterconsole.backends.hosts.nodeset import fold
 from clusterconsole.backends.model.notice import Notice
@@ -139,6 +140,7 @@ class _CheckRound:
         burn_in_s = _burn_in_s(request.burn_in)
         await _run_deep(backend, self._checker, self._names, self._only or deep, self._tell, burn_in_s)
         whole = await self._checker.judge()
+        self._warn_if_peerless(whole.values())
         healths = narrowed(whole, self._names, self._only)
         actions = CheckActions(backend, healths, self._tell)
         await actions.take(request, whole)
@@ -193,6 +195,14 @@ class _CheckRound:
             raise
         finally:
             await cancel_and_wait(naming)
+
+    def _warn_if_peerless(self, healths: Iterable[NodeHealth]) -> None:
+        """A node that fails beside its peers can pass alone, which is how one is checked after a repair."""
+        read = [health.facts for health in healths if health.facts]
+        has_devices = any(facts.gpus or facts.ib for facts in read)
+        if len(read) < MIN_NODES and has_devices and self._backend.selection.listed and not self._checker.profile.name:
+            text = f"Fewer than {MIN_NODES} nodes were read, so a missing GPU or port may not fail."
+            self._tell(Notice(f"{text} Check them together with their peers, or give --profile.", "warn"))
 
     def _report(self, healths: Mapping[str, NodeHealth]) -> CheckReport:
         return report_of(healths, self._checker.profile, self._excluded, strict=self._request.strict)

@@ -40,6 +40,8 @@ def test_a_fleet_over_ssh(tmp_path, cli, make_lab):
     assert again.returncode == 0
     assert [(node["status"], node["excluded"]) for node in found[:2]] == [("pass", False), ("fail", True)]
     assert found[1]["checks"][0].keys() >= {"id", "status", "summary", "expected", "found", "advice"}
+    alone = cli("check", *nodes, "-i", "node0002")
+    assert "together with their peers" in alone.stderr and "their peers" not in done.stderr
 
 
 def test_an_unreachable_node_exits_1(cli, own_home):
