@@ -138,5 +138,14 @@ class Preview:
         # Too few nodes is only what the other failures add up to.
         flags = " ".join(dict.fromkeys(f"--ignore {found.id}" for found in self.failures if found.id != NODES))
         can_ignore = self.plan is not None and all(finding.ignorable for finding in self.failures)
-        advice = f"To launch anyway, add {flags}" if can_ignore else None
-        return LaunchRefused("\n".join(lines), advice, self.failures)
+        advice = [f"To launch anyway, add {flags}"] if can_ignore else []
+        if count := self._count_that_would_do():
+            advice.insert(0, f"To pass over those nodes, add --num-nodes {count}")
+        return LaunchRefused("\n".join(lines), "\n".join(advice) or None, self.failures)
+
+    def _count_that_would_do(self) -> int:
+        """How many nodes remain, if all failures are of nodes that a count would pass over, and none was given."""
+        used = {node.name: node.reason for node in self.nodes.values() if node.role is NodeRole.USED}
+        usable = [name for name, reason in used.items() if not reason]
+        can_pass_over = all(found.nodes and all(map(used.get, found.nodes)) for found in self.failures)
+        return len(usable) if self.failures and can_pass_over and not self.spec.roles else 0

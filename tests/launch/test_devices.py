@@ -161,6 +161,12 @@ def test_an_exclusion_follows_the_uuid_when_indices_shift():
     assert assign(gpus(8), f"{CUDA}=4-7", count=2, exclusions=[excluded(4)]).env[CUDA] == "5,6"
 
 
+def test_a_process_on_every_gpu_is_said_in_short():
+    found = gpus(8, **{f"_{index}": {"processes": (GpuProcess(70 + index),)} for index in range(8)})
+    said = "GPU 0 is in use by process 70; GPU 1 is in use by process 71; GPU 2,3,4,5,6,7 is in use by 6 others"
+    assert said in assign(found).refusal
+
+
 def test_busy_gpus_stop_a_launch_only_if_chosen():
     found = gpus(4, _2={"processes": (GpuProcess(77, "ops", "python x.py --token t"),)})
     jobs = [ActiveJob("j1", "llama", ("GPU-3abc",))]

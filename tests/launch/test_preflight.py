@@ -190,7 +190,8 @@ async def test_without_a_count_one_unusable_node_stops_the_launch(tmp_path):
         refused = await nodes.preview(ignore=("unreachable",))
         without = [Exclusion("N3.cluster", "in repair", "me", 0.0), Exclusion("n3", "in repair", "me", 0.0)]
         ignored = await nodes.preview(exclusions=without, ignore=("gpu_xid",))
-    assert set(messages(refused.failures)) == {"unreachable", "gpu_xid"} and refused.refusal().advice is None
+    assert set(messages(refused.failures)) == {"unreachable", "gpu_xid"}
+    assert refused.refusal().advice == "To pass over those nodes, add --num-nodes 1"
     assert ignored.ready and used(ignored) == ["n1", "n2"]
     assert ignored.notes == ("Excluded: n3 (in repair)",)
     assert messages(ignored.warnings) == {"gpu_xid": "n2: GPU 1 fell off the bus (ignored)"}
@@ -211,6 +212,7 @@ async def test_with_a_count_spares_stand_in_and_the_others_keep_their_places(tmp
     assert second.ready and used(second) == ["n6", "n4", "n5"]
     assert second.plan.nodes[0].env["TORCHELASTIC_RESTART_COUNT"] == "1"
     assert not too_few.ready and "only 3 can be used" in str(too_few.refusal())
+    assert "add --num-nodes" not in str(too_few.refusal())
     assert set(messages(too_few.failures)) == {"nodes", "unreachable", "gpu_xid", "gpu_busy"}
 
 

@@ -19,6 +19,8 @@ from clusterconsole.backends.model.facts import Gpu
 
 SLOTS = "slots"
 BUSY = "gpu_busy"
+# Another's job has a process on every GPU, and naming them all would bury the other findings.
+_NAMED_USERS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,9 +185,11 @@ class DeviceAssignment:
             if user := self._user(device):
                 users.setdefault(user, []).append(str(device.gpu.index) if device.gpu else device.id)
         if users:
-            message = "; ".join(
-                f"GPU {','.join(dict.fromkeys(ids))} is in use by {user}" for user, ids in users.items()
-            )
+            held = list(users.items())
+            if len(held) > _NAMED_USERS + 1:
+                rest = [gpu for _, ids in held[_NAMED_USERS:] for gpu in ids]
+                held[_NAMED_USERS:] = [(f"{len(held) - _NAMED_USERS} others", rest)]
+            message = "; ".join(f"GPU {','.join(dict.fromkeys(ids))} is in use by {user}" for user, ids in held)
             advice = "Choose other GPUs with --include or --exclude, or launch with --wait."
             yield failure(BUSY, message, advice)
         elif self.vendor.name and any(_may_be_busy(device.gpu) for device in self.devices):

@@ -57,7 +57,10 @@ class Filling:
             if name not in self.command.values and self.config.get(name) not in (None, value) and value is not None:
                 overridden.append(f"{name}: {self.config[name]} of its config file")
         size = f"{counted(self.slots, 'rank')} on {counted(len(nodes), 'node')}"
-        return _note(f"Filled in the counts, ranks and address for {self.command.launcher}: {size}.", overridden)
+        said = f"Filled in the counts, ranks and address for {self.command.launcher}: {size}."
+        if self.mode is Mode.NODE:
+            said += " Each node's launcher has one log, and is listed as one rank."
+        return _note(said, overridden)
 
     def _placement(self, plan: LaunchPlan, node: NodePlan, slots: int) -> dict[str, object]:
         if self.command.launcher == TORCHRUN:
