@@ -62,7 +62,7 @@ class DemoCluster:
 
     def backend(self, *, num_nodes: int | None = None, num_gpus: int | None = None) -> Backend:
         """Make a backend on the simulated nodes. By default a job takes a few, and leaves at least one spare."""
-        hosts = tuple(Host(node.name, node.address, slots=GPUS_PER_NODE) for node in self._nodes)
+        hosts = tuple(Host(name, name, slots=GPUS_PER_NODE) for name in self.names)
         num_nodes = num_nodes or max(1, min(JOB_NODES, len(hosts) // 2))
         path = str(self.layout.hostfile)
         selection = Selection(hosts, path, num_nodes=num_nodes, num_gpus=num_gpus, path=path)

@@ -131,9 +131,9 @@ class Tour:
             self.victim = job.id, node_job.node, gpu
 
     def _jobs_past(self, step: float) -> list[str]:
-        """train.py names a checkpoint after its job, and puts the step first."""
-        found = []
-        for checkpoint in self._demo.layout.home.glob("checkpoints/*.json"):
+        """train.py names a checkpoint after its job, and puts the step first. It may run in a project's folder."""
+        found, home = [], self._demo.layout.home
+        for checkpoint in (*home.glob("checkpoints/*.json"), *home.glob("*/checkpoints/*.json")):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 if json.loads(checkpoint.read_text())[0] >= step:
                     found.append(checkpoint.stem)

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from clusterconsole.backends.api import devices
+from clusterconsole.backends.api import devices, launches
 from clusterconsole.backends.demo.cluster import DemoCluster
 from clusterconsole.backends.demo.faults import Fault
 from clusterconsole.backends.demo.hardware import Hardware
 from clusterconsole.backends.demo.layout import demo_nodes
 from clusterconsole.backends.fleet import slow_ports
 from clusterconsole.backends.telemetry.series import Metric
-from tests.support.demo import ENDLESS_JOB
+from tests.support.demo import ENDLESS_JOB, SHORT_JOB
 from tests.support.waiting import eventually, is_alive, wait_until
 
 HOLD_A_JOB = f"""
@@ -91,6 +91,15 @@ async def test_a_planted_fault_fails_its_check(make_demo):
         lost, worn = (await cluster.health.survey(demo.names)).values()
     assert {"gpu_xid", "gpu_count"} <= {check.id for check in lost.failed}
     assert "gpu_ecc" in {check.id for check in worn.failed}
+
+
+@pytest.mark.slow
+async def test_a_job_of_the_demo_is_found_from_its_nodes(make_demo, cli):
+    demo = make_demo(1)
+    async with demo.backend(num_gpus=1) as cluster:
+        job = await launches.start(cluster, await launches.plan(cluster, demo.job(*SHORT_JOB)))
+    elsewhere = {"XDG_STATE_HOME": str(demo.layout.top / "elsewhere")}
+    assert job.id in cli("jobs", "-H", demo.layout.hostfile, "-F", demo.layout.ssh_config, env=elsewhere).stdout
 
 
 def test_two_threads_may_look_at_the_hardware_while_a_rank_starts(tmp_path):
