@@ -113,6 +113,11 @@ class Preview:
         return self.plan is not None and not self.failures
 
     @property
+    def is_blocked(self) -> bool:
+        """Whether it cannot be launched even with its failures ignored."""
+        return self.plan is None or not all(finding.ignorable for finding in self.failures)
+
+    @property
     def awaits_image(self) -> bool:
         """Whether it was made without pulling, and so has not been inside the image on every node. It cannot start."""
         return bool(self.plan and self.spec.image and not all(node.container for node in self.plan.nodes))
@@ -137,8 +142,7 @@ class Preview:
             lines += (f"  {line}" for line in kind_lines(findings))
         # Too few nodes is only what the other failures add up to.
         flags = " ".join(dict.fromkeys(f"--ignore {found.id}" for found in self.failures if found.id != NODES))
-        can_ignore = self.plan is not None and all(finding.ignorable for finding in self.failures)
-        advice = [f"To launch anyway, add {flags}"] if can_ignore else []
+        advice = [] if self.is_blocked else [f"To launch anyway, add {flags}"]
         if count := self._count_that_would_do():
             advice.insert(0, f"To pass over those nodes, add --num-nodes {count}")
         return LaunchRefused("\n".join(lines), "\n".join(advice) or None, self.failures)

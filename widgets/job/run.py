@@ -37,8 +37,10 @@ def progress_parts(report: JobReport, logged_step: int | None = None) -> list[Li
     progress = report.progress
     parts: list[Line] = []
     if progress.total_steps and progress.step is not None:
-        is_ahead = report.state.is_live and progress.step < (logged_step or 0) <= progress.total_steps
-        share = math.floor(100 * (logged_step if logged_step and is_ahead else progress.step) / progress.total_steps)
+        step = progress.step
+        if report.state.is_live and logged_step and step < logged_step <= progress.total_steps:
+            step = logged_step
+        share = math.floor(100 * step / progress.total_steps)
         parts.append([(f"{share}%", "bold"), (f" of {progress.total_steps:,} steps", "dim")])
     if progress.left_s is not None:
         parts.append([(units.duration(progress.left_s), "bold"), (" left", "dim")])

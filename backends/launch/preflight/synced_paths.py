@@ -48,7 +48,11 @@ def redirect_python_path(environment: Environment, spec: LaunchSpec, directory: 
 def lead_path_with_copies(environment: Environment, spec: LaunchSpec, directory: str) -> None:
     """For --setup, so that once it has made `.venv`, its `pip` is not that of the `.venv` that is being worked in."""
     entries = (environment.get("PATH") or "").split(":")
-    led = [folder for entry in entries for folder in (*filter(None, [_copy_of(entry, spec, directory)]), entry)]
+    led = []
+    for entry in entries:
+        if copy := _copy_of(entry, spec, directory):
+            led.append(copy)
+        led.append(entry)
     if led != entries:
         environment.set("PATH", ":".join(led), "--sync")
 

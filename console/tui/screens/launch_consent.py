@@ -36,7 +36,7 @@ async def agreed_launch(
         nonlocal draft
         overridden = [*agreed.spec.ignore, *(finding.id for finding in agreed.failures)] if agreed else []
         preview = await check(draft, overridden)
-        while _is_blocked(preview) and (failing := failing_nodes(preview)):
+        while preview.is_blocked and (failing := failing_nodes(preview)):
             if not await _confirm_leaving_out(screen, preview, failing):
                 raise _Declined
             before, draft = draft, without_failing(draft, preview, failing)
@@ -75,11 +75,6 @@ async def _confirm_launch(screen: ConsoleScreen, preview: Preview) -> bool:
             lines += [[], [(f"To go without {fold(failing)} instead, cancel and press x.", "dim")]]
         return await screen.confirm(heading, lines, "Launch anyway")
     return await screen.confirm(f"Launch {name}?", lines, "Launch", danger=False)
-
-
-def _is_blocked(preview: Preview) -> bool:
-    """Whether it cannot be launched even with its failures ignored."""
-    return not preview.plan or not all(finding.ignorable for finding in preview.failures)
 
 
 def _usable_count(preview: Preview, failing: Sequence[str]) -> int:
